@@ -1,0 +1,191 @@
+#include "ops/group_norm.h"
+
+#include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "autograd/node.h"
+#include "ops/backend.h"
+
+namespace normops::autograd {
+namespace {
+
+using ops::GroupNormCall;
+using ops::ThreeTensors;
+
+OptionalTensor if_defined(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+// An undefined tensor is zero.
+Tensor plus(const Tensor& a, const Tensor& b) {
+  if (a.defined() && b.defined()) {
+    return a.add(b);
+  }
+  return a.defined() ? a : b;
+}
+
+// GroupNorm's derivatives in differentiable ATen ops, on [N, groups, channels, pixels] views in
+// the compute type.
+class ComposedDerivatives {
+ public:
+  ComposedDerivatives(const GroupNormCall& call, const Tensor& mean, const Tensor& variance)
+      : call_(call),
+        dtype_(compute_dtype(call.input.scalar_type())),
+        shape_{call.input.sym_size(0), call.groups, call.input.sym_size(1) / call.groups,
+               c10::multiply_integers(call.input.sym_sizes().slice(2))},
+        centered_(by_element(call.input).sub(by_group(mean))),
+        inverse_deviation_(by_group(variance).add(call.eps).rsqrt()),
+        standardized_(centered_.mul(inverse_deviation_)) {}
+
+  ThreeTensors backward(const ops::GroupNormBackward::Incoming& incoming,
+                        std::array<bool, 3> wanted) const {
+    const Tensor grad = through_activation(by_element(incoming.grad_output));
+    const auto parameter_grad = [&](const Tensor& terms, const Tensor& parameter) {
+      return terms.sum({0, 3}).flatten().to(parameter.scalar_type());
+    };
+    return {wanted[0] ? input_grad(weighted(grad), incoming) : Tensor(),
+            wanted[1] && call_.weight.defined()
+                ? parameter_grad(grad.mul(standardized_), call_.weight)
+                : Tensor(),
+            wanted[2] && call_.bias.defined() ? parameter_grad(grad, call_.bias) : Tensor()};
+  }
+
+  // The tangents of output, mean and variance. Undefined tangents are zero.
+  ThreeTensors forward(const Tensor& input_tangent, const Tensor& weight_tangent,
+                       const Tensor& bias_tangent) const {
+    const Tensor tangent =
+        input_tangent.defined() ? by_element(input_tangent) : at::zeros_like(centered_);
+    Tensor affine = plus(weighted(through_standardization(tangent)), by_channel(bias_tangent));
+    if (weight_tangent.defined()) {
+      affine = affine.add(standardized_.mul(by_channel(weight_tangent)));
+    }
+    return {like_input(through_activation(affine)), tangent.mean({2, 3}),
+            tangent.mul(centered_).mean({2, 3}).mul(2)};
+  }
+
+ private:
+  Tensor by_element(const Tensor& tensor) const { return tensor.to(dtype_).reshape_symint(shape_); }
+
+  static Tensor by_group(const Tensor& statistic) { return statistic.unsqueeze(2).unsqueeze(3); }
+
+  Tensor by_channel(const Tensor& parameter) const {
+    return parameter.defined() ? parameter.to(dtype_).reshape_symint({shape_[1], shape_[2], 1})
+                               : parameter;
+  }
+
+  Tensor like_input(const Tensor& grouped) const {
+    return grouped.reshape_symint(call_.input.sym_sizes()).to(call_.input.scalar_type());
+  }
+
+  Tensor weighted(const Tensor& grouped) const {
+    return call_.weight.defined() ? grouped.mul(by_channel(call_.weight)) : grouped;
+  }
+
+  // Both Jacobians are symmetric, so each serves gradients and tangents alike.
+  Tensor through_standardization(const Tensor& change) const {
+    const Tensor along = standardized_.mul(change.mul(standardized_).mean({2, 3}, true));
+    return change.sub(change.mean({2, 3}, true)).sub(along).mul(inverse_deviation_);
+  }
+
+  Tensor through_activation(const Tensor& change) const {
+    if (call_.activation == Activation::None) {
+      return change;
+    }
+    const Tensor z = plus(weighted(standardized_), by_channel(call_.bias));
+    if (call_.activation == Activation::Silu) {
+      const Tensor gate = z.sigmoid();
+      return change.mul(gate).mul(z.sub(z.mul(gate)).add(1));
+    }
+    return at::gelu_backward(change, z, call_.activation == Activation::Gelu ? "none" : "tanh");
+  }
+
+  Tensor input_grad(const Tensor& grad, const ops::GroupNormBackward::Incoming& incoming) const {
+    Tensor statistics = incoming.grad_mean.defined() ? by_group(incoming.grad_mean) : Tensor();
+    if (incoming.grad_variance.defined()) {
+      statistics = plus(statistics, centered_.mul(by_group(incoming.grad_variance).mul(2)));
+    }
+    return like_input(
+        plus(through_standardization(grad),
+             statistics.defined() ? statistics.div(shape_[2] * shape_[3]) : Tensor()));
+  }
+
+  const GroupNormCall& call_;
+  at::ScalarType dtype_;
+  std::array<c10::SymInt, 4> shape_;
+  Tensor centered_, inverse_deviation_, standardized_;
+};
+
+struct GroupNormFormula {
+  static constexpr const char* kName = "NormopsGroupNormBackward";
+  static constexpr size_t kInputs = 3, kSavedInputs = 3, kSavedOutputs = 2;
+  using Options = std::tuple<int64_t, double, std::string>;
+
+  static Tensors backward(const Tensors& grads, const std::array<Tensor, 5>& saved,
+                          std::array<bool, 3> wanted, int64_t groups, double eps,
+                          const std::string& activation) {
+    const auto& [input, weight, bias, mean, variance] = saved;
+    auto [grad_input, grad_weight, grad_bias] = handle<ops::GroupNormBackward>().call(
+        grads[0].defined() ? grads[0] : at::zeros_like(input), if_defined(grads[1]),
+        if_defined(grads[2]), mean, variance, input, groups, if_defined(weight), if_defined(bias),
+        eps, activation, wanted);
+    return {std::move(grad_input), std::move(grad_weight), std::move(grad_bias)};
+  }
+};
+
+ThreeTensors group_norm(c10::DispatchKeySet keys, const Tensor& input, int64_t num_groups,
+                        const OptionalTensor& optional_weight, const OptionalTensor& optional_bias,
+                        double eps, std::string_view activation) {
+  ThreeTensors results = run_below<ops::GroupNorm>(keys, input, num_groups, optional_weight,
+                                                   optional_bias, eps, activation);
+  const auto& [output, mean, variance] = results;
+  const Tensor weight = optional_weight.value_or(Tensor());
+  const Tensor bias = optional_bias.value_or(Tensor());
+  const Recording<GroupNormFormula> recording({input, weight, bias}, {output, mean, variance}, [&] {
+    return std::tuple(num_groups, eps, std::string(activation));
+  });
+  if (has_tangent(input, weight, bias)) {
+    const auto call =
+        GroupNormCall::checked(Checks(ops::GroupNorm::kName), primal_of(input), num_groups,
+                               primal_of(weight), primal_of(bias), eps, activation);
+    const auto tangents = ComposedDerivatives(call, mean, variance)
+                              .forward(tangent_of(input), tangent_of(weight), tangent_of(bias));
+    set_tangent(output, std::get<0>(tangents));
+    set_tangent(mean, std::get<1>(tangents));
+    set_tangent(variance, std::get<2>(tangents));
+  }
+  recording.save(input, weight, bias, mean, variance);
+  return results;
+}
+
+// The fused kernel, unless it is itself being differentiated.
+ThreeTensors group_norm_backward(c10::DispatchKeySet keys, const Tensor& grad_output,
+                                 const OptionalTensor& grad_mean,
+                                 const OptionalTensor& grad_variance, const Tensor& mean,
+                                 const Tensor& variance, const Tensor& input, int64_t num_groups,
+                                 const OptionalTensor& weight, const OptionalTensor& bias,
+                                 double eps, std::string_view activation,
+                                 std::array<bool, 3> output_mask) {
+  using Op = ops::GroupNormBackward;
+  const auto tensors =
+      std::tie(grad_output, grad_mean, grad_variance, mean, variance, input, weight, bias);
+  if (!std::apply([](const auto&... t) { return needs_grad(t...) || has_tangent(t...); },
+                  tensors)) {
+    return run_below<Op>(keys, grad_output, grad_mean, grad_variance, mean, variance, input,
+                         num_groups, weight, bias, eps, activation, output_mask);
+  }
+  const Checks check(Op::kName);
+  const auto call = GroupNormCall::checked(check, input, num_groups, weight, bias, eps, activation);
+  const Op::Incoming incoming{grad_output, grad_mean.value_or(Tensor()),
+                              grad_variance.value_or(Tensor()), mean, variance};
+  incoming.check(check, call);
+  return ComposedDerivatives(call, mean, variance).backward(incoming, output_mask);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(normops, Autograd, library) {
+  library.impl(ops::GroupNorm::kName, TORCH_FN(group_norm));
+  library.impl(ops::GroupNormBackward::kName, TORCH_FN(group_norm_backward));
+}
+
+}  // namespace normops::autograd

@@ -1,0 +1,98 @@
+// The activations that GroupNorm can fuse, each with its slope.
+#pragma once
+
+#include "core/elementary.h"
+
+namespace normops {
+
+enum class Activation : uint8_t { None, Silu, Gelu, GeluTanh };
+
+// Every activation is z * gate(z). The compiler drops `slope` where only `value` is used.
+template <class V>
+struct Gate {
+  V value, slope;
+};
+
+template <class V>
+NORMOPS_INLINE Gate<V> sigmoid_gate(V z) {
+  const V one = splat<V>(1);
+  const V decay = exp_nonpositive(-magnitude(z));
+  const V upper = one / (one + decay);
+  const V lower = decay * upper;
+  return {z < V{} ? lower : upper, lower * upper};
+}
+
+// The normal distribution function and its density.
+template <class V>
+NORMOPS_INLINE Gate<V> normal_gate(V z) {
+  const V one = splat<V>(1);
+  const V bell = exp_nonpositive(z * z * splat<V>(-0.5));
+  const V density = bell * splat<V>(0.3989422804014327);
+  if constexpr (kIsFloat32<V>) {
+    // The tail over the bell is smooth in t: a minimax fit, within 3e-7 relative until underflow.
+    const V t = one / multiply_add(magnitude(z), splat<V>(0.3125), one);
+    const V tail = bell * t *
+                   polynomial(t, 0.124662347, 0.124903284, 0.109672777, 0.105400845, -0.00452109985,
+                              0.140355781, -0.135801852, 0.0353280045);
+    return {z < V{} ? tail : one - tail, density};
+  } else {
+    return {Lanes<V>::erfc(z * -0.7071067811865476) * 0.5, density};
+  }
+}
+
+// (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (z + 0.044715 z^3).
+template <class V>
+NORMOPS_INLINE Gate<V> tanh_gate(V z) {
+  constexpr double kLinear = 2 * 0.7978845608028654;
+  constexpr double kCubic = kLinear * 0.044715;
+  const Gate<V> sigmoid = sigmoid_gate(z * polynomial(z * z, kLinear, kCubic));
+  return {sigmoid.value, sigmoid.slope * polynomial(z * z, kLinear, 3 * kCubic)};
+}
+
+template <Activation kActivation, class V>
+NORMOPS_INLINE Gate<V> gate(V z) {
+  if constexpr (kActivation == Activation::Silu) {
+    return sigmoid_gate(z);
+  } else if constexpr (kActivation == Activation::Gelu) {
+    return normal_gate(z);
+  } else {
+    return tanh_gate(z);
+  }
+}
+
+template <Activation kActivation, class V>
+NORMOPS_INLINE V activate(V z) {
+  if constexpr (kActivation == Activation::None) {
+    return z;
+  } else {
+    return z * gate<kActivation>(z).value;
+  }
+}
+
+// The gradient at the activation's input, given the one at its output.
+template <Activation kActivation, class V>
+NORMOPS_INLINE V activation_backward(V grad, [[maybe_unused]] V z) {
+  if constexpr (kActivation == Activation::None) {
+    return grad;
+  } else {
+    const Gate<V> g = gate<kActivation>(z);
+    return grad * multiply_add(z, g.slope, g.value);
+  }
+}
+
+// Calls `body` with the activation as a compile-time constant.
+template <class Body>
+void with_activation(Activation activation, const Body& body) {
+  switch (activation) {
+    case Activation::None:
+      return body(std::integral_constant<Activation, Activation::None>{});
+    case Activation::Silu:
+      return body(std::integral_constant<Activation, Activation::Silu>{});
+    case Activation::Gelu:
+      return body(std::integral_constant<Activation, Activation::Gelu>{});
+    case Activation::GeluTanh:
+      return body(std::integral_constant<Activation, Activation::GeluTanh>{});
+  }
+}
+
+}  // namespace normops

@@ -1,0 +1,111 @@
+// Branch-free exp, log, sin and cos. The float32 coefficients are minimax fits; float64 uses the
+// Taylor series.
+//
+// The random stream is defined by `logarithm` and `sine_cosine` with Fusing::Always: a change to
+// their float32 arithmetic changes what users draw from a stored key.
+#pragma once
+
+#include "core/lanes.h"
+
+namespace normops {
+
+// ln 2 in two parts, the first so short that its product with any exponent is exact.
+template <class V>
+struct Ln2 {
+  static constexpr double kHigh = kIsFloat32<V> ? 0x1.62e4p-1 : 0x1.62e42feep-1;
+  static constexpr double kLow = kIsFloat32<V> ? 1.428606820309417e-6 : 1.9082149292705877e-10;
+};
+
+// e^x for x <= 0, within 3 ulp, with gradual underflow. Exactly 1 at 0 and 0 at -inf; keeps NaN.
+template <class V>
+NORMOPS_INLINE V exp_nonpositive(V x) {
+  using F = Format<V>;
+  const V underflow = splat<V>(kIsFloat32<V> ? -104.0 : -746.0);
+  const V bounded = Lanes<V>::kNativeScale ? x : larger(underflow, x);
+  const V rounded = multiply_add(bounded, splat<V>(1.4426950408889634), splat<V>(F::kRounder));
+  const V n = rounded - F::kRounder;
+  const V r =
+      multiply_add(n, splat<V>(-Ln2<V>::kLow), multiply_add(n, splat<V>(-Ln2<V>::kHigh), bounded));
+  V power;
+  if constexpr (kIsFloat32<V>) {
+    power = polynomial(r, 1, 0.999999702, 0.499991477, 0.166676387, 0.041898232, 0.0082902601);
+  } else {
+    power = polynomial(r, 1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
+                       1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600);
+  }
+  // Lanes that vanish are zeroed before scaling: an underflow costs a microcode assist on some
+  // CPUs, and masked attention scores would hit it on every vector.
+  if constexpr (Lanes<V>::kNativeScale) {
+    return Lanes<V>::scale_unless_below(power, n, x, underflow);
+  } else {
+    // 2^n may be subnormal, so it is applied as 2^(n + 64), then 2^-64.
+    const V lifted = reinterpret<V>((to_bits(rounded) + (F::kBias + 64)) << F::kMantissaBits);
+    return power * (x < underflow ? V{} : lifted) * splat<V>(0x1p-64);
+  }
+}
+
+// ln x for positive, normal, finite x, within 3 ulp. Exactly 0 at 1.
+template <Fusing kFusing = Fusing::WhereFast, class V>
+NORMOPS_INLINE V logarithm(V x) {
+  using F = Format<V>;
+  using S = ScalarOf<V>;
+  // x = 2^n m with m in [sqrt(1/2), sqrt(2)), and ln m = 2 atanh((m - 1) / (m + 1)).
+  const auto root_half = to_bits(static_cast<S>(0.7071067811865476));
+  const BitsOf<V> shifted = to_bits(x) + (F::kOne - root_half);
+  const V m = reinterpret<V>((shifted & F::kMantissa) + root_half);
+  const V n = reinterpret<V>((shifted >> F::kMantissaBits) + to_bits(F::kRounder)) -
+              (F::kRounder + F::kBias);
+  const V s = (m - S{1}) / (m + S{1});
+  const V s2 = s * s;
+  V series;
+  if constexpr (kIsFloat32<V>) {
+    series = polynomial<kFusing>(s2, 0.666667759, 0.399775267, 0.298721522);
+  } else {
+    series = polynomial<kFusing>(s2, 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15,
+                                 2. / 17, 2. / 19);
+  }
+  const V small_terms = multiply_add<kFusing>(s * s2, series, n * splat<V>(Ln2<V>::kLow));
+  return multiply_add<kFusing>(n, splat<V>(Ln2<V>::kHigh), (s + s) + small_terms);
+}
+
+template <class V>
+struct SineCosine {
+  V sine, cosine;
+};
+
+// For angles in [0, 2 pi], within 2 ulp.
+template <class V>
+NORMOPS_INLINE SineCosine<V> sine_cosine(V angle) {
+  using F = Format<V>;
+  constexpr Fusing kFused = Fusing::Always;
+  const V half_pi_high = splat<V>(kIsFloat32<V> ? 0x1.921fb6p+0 : 0x1.921fb54442d18p+0);
+  const V half_pi_low = splat<V>(kIsFloat32<V> ? -0x1.777a5cp-25 : 0x1.1a62633145c07p-54);
+  const V rounded =
+      multiply_add<kFused>(angle, splat<V>(0.6366197723675814), splat<V>(F::kRounder));
+  const V back = F::kRounder - rounded;
+  const V r =
+      multiply_add<kFused>(back, half_pi_low, multiply_add<kFused>(back, half_pi_high, angle));
+  const V r2 = r * r;
+  V odd_series;
+  V cosine;
+  if constexpr (kIsFloat32<V>) {
+    odd_series = polynomial<kFused>(r2, -0.166666552, 0.00833215937, -0.000195151166);
+    cosine = polynomial<kFused>(r2, 1, -0.5, 0.0416666195, -0.00138866797, 2.43833492e-05);
+  } else {
+    odd_series = polynomial<kFused>(r2, -1. / 6, 1. / 120, -1. / 5040, 1. / 362880, -1. / 39916800,
+                                    1. / 6227020800, -1. / 1307674368000);
+    cosine = polynomial<kFused>(r2, 1, -1. / 2, 1. / 24, -1. / 720, 1. / 40320, -1. / 3628800,
+                                1. / 479001600, -1. / 87178291200, 1. / 20922789888000);
+  }
+  const V sine = multiply_add<kFused>(r * r2, odd_series, r);
+
+  // Bit 0 of the quadrant swaps the two; bit 1 negates the sine, and the cosine a quadrant sooner.
+  constexpr int kToSign = 8 * sizeof(ScalarOf<V>) - 2;
+  const BitsOf<V> quadrant = to_bits(rounded);
+  const auto swapped = (quadrant & 1) != 0;
+  return {
+      reinterpret<V>(to_bits(swapped ? cosine : sine) ^ ((quadrant << kToSign) & F::kSign)),
+      reinterpret<V>(to_bits(swapped ? sine : cosine) ^ (((quadrant + 1) << kToSign) & F::kSign))};
+}
+
+}  // namespace normops

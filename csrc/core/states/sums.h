@@ -1,0 +1,31 @@
+// Plain sums.
+//
+// A state summarizes some elements, and `merge(a, b)` summarizes those of both. That is all that
+// lanes, chunks, threads and blocks need in order to share one reduction.
+#pragma once
+
+#include "core/lanes.h"
+
+namespace normops {
+
+template <class V>
+struct Sum {
+  V total;
+};
+
+template <class V>
+NORMOPS_INLINE Sum<V> merge(Sum<V> a, Sum<V> b) {
+  return {a.total + b.total};
+}
+
+template <class V>
+struct SumPair {
+  V first, second;
+};
+
+template <class V>
+NORMOPS_INLINE SumPair<V> merge(SumPair<V> a, SumPair<V> b) {
+  return {a.first + b.first, a.second + b.second};
+}
+
+}  // namespace normops

@@ -1,0 +1,98 @@
+// TensorFlow's truncated normal stream, as docs/random.md defines it.
+#pragma once
+
+#include "core/elementary.h"
+#include "core/philox.h"
+
+namespace normops {
+
+template <class V>
+struct Stream {
+  // Values in a group, and candidates in a block.
+  static constexpr int kGroupSize = kIsFloat32<V> ? 4 : 2;
+  // Groups start 64 * kGroupSize counter steps apart.
+  static constexpr int kGroupShift = kIsFloat32<V> ? 8 : 7;
+  static constexpr ScalarOf<V> kBound = 2;
+  // Nearer to the bound than this, our polynomials might decide otherwise than TensorFlow's libm.
+  static constexpr ScalarOf<V> kDoubt = static_cast<ScalarOf<V>>(kIsFloat32<V> ? 0x1p-18 : 0x1p-46);
+};
+
+// The two uniform numbers behind a Box-Muller pair.
+template <class V>
+struct Uniforms {
+  V u, angle;
+};
+
+template <class V>
+NORMOPS_INLINE V mantissa_fraction(BitsOf<V> bits) {
+  return reinterpret<V>((bits & Format<V>::kMantissa) | Format<V>::kOne) - splat<V>(1);
+}
+
+template <class V>
+NORMOPS_INLINE Uniforms<V> uniforms(const PhiloxBlock<V>& block, [[maybe_unused]] int pair) {
+  const V least = splat<V>(1e-7);
+  if constexpr (kIsFloat32<V>) {
+    // For all 2^23 fractions, this equals the product with 2 pi taken in double and then rounded.
+    const V turn = mantissa_fraction<V>(block.word[2 * pair + 1]);
+    const V angle =
+        multiply_add<Fusing::Always>(turn, splat<V>(0x1.921fb6p+2), turn * -0x1.777a5cp-23F);
+    return {larger(mantissa_fraction<V>(block.word[2 * pair]), least), angle};
+  } else {
+    return {larger(mantissa_fraction<V>((block.word[0] << 32) | block.word[1]), least),
+            mantissa_fraction<V>((block.word[2] << 32) | block.word[3]) * 6.283185307179586};
+  }
+}
+
+template <class V>
+struct Candidates {
+  V value[Stream<V>::kGroupSize];
+};
+
+template <class V>
+NORMOPS_INLINE Candidates<V> candidates(const PhiloxBlock<V>& block) {
+  Candidates<V> result;
+  for (int pair = 0; pair < Stream<V>::kGroupSize / 2; ++pair) {
+    const Uniforms<V> source = uniforms(block, pair);
+    const V radius = square_root(logarithm<Fusing::Always>(source.u) * splat<V>(-2));
+    const SineCosine<V> direction = sine_cosine(source.angle);
+    result.value[2 * pair] = direction.sine * radius;
+    result.value[2 * pair + 1] = direction.cosine * radius;
+  }
+  return result;
+}
+
+template <class V>
+NORMOPS_INLINE V distance_to_bound(V candidate) {
+  return magnitude(magnitude(candidate) - Stream<V>::kBound);
+}
+
+// One candidate again, with each function taken in double and then rounded.
+template <class S>
+NORMOPS_INLINE S precise_candidate(const PhiloxBlock<S>& block, int position) {
+  const Uniforms<S> source = uniforms(block, position / 2);
+  const double angle = source.angle;
+  const S radius = square_root(static_cast<S>(std::log(static_cast<double>(source.u))) * -2);
+  return static_cast<S>(position % 2 == 0 ? std::sin(angle) : std::cos(angle)) * radius;
+}
+
+// The whole group whose first block is at `counter`. This is the definition of the stream.
+template <class S>
+NORMOPS_INLINE Candidates<S> draw_group(uint64_t key, Counter counter) {
+  constexpr int kSize = Stream<S>::kGroupSize;
+  Candidates<S> group{};
+  int filled = 0;
+  for (uint32_t step = 0; filled < kSize; ++step) {
+    const PhiloxBlock<S> block = philox<S>(key, counter, step);
+    const Candidates<S> drawn = candidates(block);
+    for (int i = 0; i < kSize && filled < kSize; ++i) {
+      const bool doubtful = distance_to_bound(drawn.value[i]) < Stream<S>::kDoubt;
+      const S value = doubtful ? precise_candidate(block, i) : drawn.value[i];
+      if (magnitude(value) < Stream<S>::kBound) {
+        group.value[filled++] = value;
+      }
+    }
+  }
+  return group;
+}
+
+}  // namespace normops

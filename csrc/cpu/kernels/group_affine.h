@@ -1,0 +1,74 @@
+// GroupNorm's step from input to activation, which the backward pass must repeat exactly.
+#pragma once
+
+#include <algorithm>
+
+#include "core/states/moments.h"
+#include "cpu/kernels/group_tiling.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+
+// Weight and bias in the compute type, with ones and zeros for those that are absent.
+template <class S>
+class AffineParameters {
+ public:
+  explicit AffineParameters(const GroupNormProblem& problem)
+      : channels_(problem.geometry.channels), values_(2 * channels_ * sizeof(S)) {
+    fill(values_.as<S>(), problem.weight, 1);
+    fill(values_.as<S>() + channels_, problem.bias, 0);
+  }
+
+  const S* weight() const { return values_.as<S>(); }
+  const S* bias() const { return values_.as<S>() + channels_; }
+
+ private:
+  void fill(S* values, ChannelVector<const void> given, S neutral) const {
+    if (given.data == nullptr) {
+      std::fill_n(values, channels_, neutral);
+      return;
+    }
+    with_dtype(given.dtype, [&](auto element) {
+      convert(values, static_cast<const decltype(element)*>(given.data), channels_);
+    });
+  }
+
+  int64_t channels_;
+  Scratch values_;
+};
+
+// What takes a unit's input to its activation's input, by channel.
+template <class S>
+struct ChannelNorms {
+  S* mean;
+  S* inverse_deviation;
+  const S* weight;
+  const S* bias;
+
+  // Repeats each group's statistics over its channels, so that lanes can load them.
+  void spread(const GroupNormProblem& problem, int64_t groups, const S* group_mean,
+              const S* group_variance) const {
+    const int64_t size = problem.geometry.channels_per_group();
+    for (int64_t group = 0; group < groups; ++group) {
+      std::fill_n(mean + group * size, size, group_mean[group]);
+      std::fill_n(inverse_deviation + group * size, size,
+                  normops::inverse_deviation(group_variance[group], problem.eps));
+    }
+  }
+};
+
+template <class V>
+struct LaneNorms {
+  V mean, inverse_deviation, scale, bias;
+
+  NORMOPS_INLINE LaneNorms(const ChannelNorms<ScalarOf<V>>& norms, const ChannelLanes<V>& channels)
+      : mean(channels.read(norms.mean)),
+        inverse_deviation(channels.read(norms.inverse_deviation)),
+        scale(channels.read(norms.weight) * inverse_deviation),
+        bias(channels.read(norms.bias)) {}
+
+  // The mean is subtracted first: folded into the bias, it would cancel against x * scale.
+  NORMOPS_INLINE V affine(V x) const { return multiply_add(x - mean, scale, bias); }
+  NORMOPS_INLINE V standardized(V x) const { return (x - mean) * inverse_deviation; }
+};
+
+}  // namespace normops::cpu::NORMOPS_ISA

@@ -1,0 +1,167 @@
+#include "core/states/sums.h"
+#include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/group_affine.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+namespace {
+
+// Squares are summed around the mean of a chunk's first quarter. Whatever the data, that is close
+// enough to lose at most two bits to cancellation, and it costs a quarter of a pass.
+int64_t pivot_count(int64_t count, int64_t least) {
+  return smaller(count, larger(least, divide_up(count, 4)));
+}
+
+template <class T>
+class GroupNorm {
+ public:
+  explicit GroupNorm(const GroupNormArgs& args)
+      : args_(args),
+        geometry_(args.problem.geometry),
+        tiling_(geometry_),
+        parameters_(args.problem),
+        io_{static_cast<const T*>(args.problem.input), nullptr, static_cast<T*>(args.output)} {}
+
+  void run() const {
+    const auto fold = [&](int64_t unit, int64_t index, void* workspace) {
+      const GroupChunk chunk = tiling_.chunk(unit, index);
+      if (geometry_.channels_last) {
+        measure_interleaved_groups(chunk, moments_of(workspace, index));
+      } else {
+        *moments_of(workspace, index) = measure_group(chunk);
+      }
+    };
+    const auto finish = [&](int64_t unit, void* workspace) { finish_unit(unit, workspace); };
+    const auto apply = [&](int64_t unit, int64_t index, void* workspace) {
+      with_activation(args_.problem.activation, [&](auto activation) {
+        normalize<activation.value>(tiling_.chunk(unit, index), norms_of(unit, workspace));
+      });
+    };
+    const size_t bytes = moment_count() * sizeof(Moments<double>) +  //
+                         2 * tiling_.unit_channels() * sizeof(S);
+    run_phases(tiling_.workload(geometry_.samples, bytes),
+               {nullptr, args_.statistics_given ? nullptr : ChunkPhase(fold), finish,
+                args_.output == nullptr ? nullptr : ChunkPhase(apply)});
+  }
+
+ private:
+  using S = Compute<T>;
+  using V = Vector<S>;
+
+  // The workspace holds moments by chunk and group, then the unit's statistics by channel.
+  // Moments are merged in double, where rounding the chunks' means cannot add to the variance.
+  int64_t moment_count() const { return tiling_.chunks() * tiling_.unit_groups(); }
+
+  Moments<double>* moments_of(void* workspace, int64_t chunk) const {
+    return static_cast<Moments<double>*>(workspace) + chunk * tiling_.unit_groups();
+  }
+
+  ChannelNorms<S> norms_of(int64_t unit, void* workspace) const {
+    auto* values = reinterpret_cast<S*>(moments_of(workspace, tiling_.chunks()));
+    const int64_t first = tiling_.first_channel(unit);
+    return {values, values + tiling_.unit_channels(), parameters_.weight() + first,
+            parameters_.bias() + first};
+  }
+
+  template <class Slice>
+  NORMOPS_INLINE V sum(const Slice& slice) const {
+    const auto absorb = [&](Sum<V> sum, Position at)
+                            NORMOPS_BODY { return merge(sum, {io_.source_at(at)}); };
+    return slice.reduce(Sum<V>{}, absorb).total;
+  }
+
+  template <class Slice>
+  NORMOPS_INLINE SumPair<V> sums_around(V pivot, const Slice& slice) const {
+    return slice.reduce(SumPair<V>{}, [&](SumPair<V> sums, Position at) NORMOPS_BODY {
+      const V deviation = io_.source_at(at) - pivot;
+      return SumPair<V>{sums.first + deviation, multiply_add(deviation, deviation, sums.second)};
+    });
+  }
+
+  Moments<double> measure_group(const GroupChunk& chunk) const {
+    const RowSlice<V> slice{tiling_.lanes(), chunk.offset, 0, chunk.channels * chunk.pixels};
+    const int64_t leading = pivot_count(slice.rows, kWidth<V>);
+    const V pivot = sum(slice.part(0, leading)) / static_cast<S>(leading);
+    const SumPair<V> sums = sums_around(pivot, slice);
+    return Moments<double>::around(pivot[0], slice.rows, sums.first[0], sums.second[0]);
+  }
+
+  void measure_interleaved_groups(const GroupChunk& chunk, Moments<double>* groups) const {
+    const Scratch scratch(3 * chunk.channels * sizeof(S));
+    S* pivots = scratch.as<S>();
+    S* sums = pivots + chunk.channels;
+    S* squares = sums + chunk.channels;
+    std::fill_n(pivots, 3 * chunk.channels, S{});
+
+    GroupChunk leading = chunk;
+    leading.pixels = pivot_count(chunk.pixels, kColumnRows);
+    const S share = S{1} / static_cast<S>(leading.pixels);
+    tiling_.for_each_slice(leading, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+      channels.add_to(pivots, sum(slice) * share);
+    });
+    tiling_.for_each_slice(chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+      const SumPair<V> around = sums_around(channels.read(pivots), slice);
+      channels.add_to(sums, around.first);
+      channels.add_to(squares, around.second);
+    });
+
+    // Each channel's sums move to a pivot that its whole group shares.
+    const int64_t size = geometry_.channels_per_group();
+    const auto pixels = static_cast<double>(chunk.pixels);
+    for (int64_t first = 0; first < chunk.channels; first += size) {
+      double pivot = 0;
+      for (int64_t channel = first; channel < first + size; ++channel) {
+        pivot += pivots[channel];
+      }
+      pivot /= static_cast<double>(size);
+      double group_sum = 0;
+      double group_squares = 0;
+      for (int64_t channel = first; channel < first + size; ++channel) {
+        const double shift = pivots[channel] - pivot;
+        const double moved_sum = sums[channel] + pixels * shift;
+        group_sum += moved_sum;
+        group_squares += squares[channel] + shift * (sums[channel] + moved_sum);
+      }
+      *groups++ = Moments<double>::around(pivot, pixels * size, group_sum, group_squares);
+    }
+  }
+
+  void finish_unit(int64_t unit, void* workspace) const {
+    const int64_t groups = tiling_.unit_groups();
+    S* mean = static_cast<S*>(args_.mean) + unit * groups;
+    S* variance = static_cast<S*>(args_.variance) + unit * groups;
+    if (!args_.statistics_given) {
+      merge_pairwise(moments_of(workspace, 0), tiling_.chunks(), groups);
+      for (int64_t group = 0; group < groups; ++group) {
+        const Moments<double>& moments = moments_of(workspace, 0)[group];
+        mean[group] = static_cast<S>(moments.mean);
+        variance[group] = static_cast<S>(moments.variance());
+      }
+    }
+    norms_of(unit, workspace).spread(args_.problem, groups, mean, variance);
+  }
+
+  template <Activation kActivation>
+  void normalize(const GroupChunk& chunk, const ChannelNorms<S> norms) const {
+    const Buffers<T> io = io_;
+    tiling_.for_each_slice(chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+      const LaneNorms<V> lane(norms, channels);
+      slice.for_each([&](Position at) NORMOPS_BODY {
+        io.write(at, activate<kActivation>(lane.affine(io.source_at(at))));
+      });
+    });
+  }
+
+  const GroupNormArgs& args_;
+  GroupGeometry geometry_;
+  GroupTiling<V> tiling_;
+  AffineParameters<S> parameters_;
+  Buffers<T> io_;
+};
+
+}  // namespace
+
+void group_norm(const GroupNormArgs& args) {
+  with_dtype(args.problem.dtype, [&](auto element) { GroupNorm<decltype(element)>(args).run(); });
+}
+
+}  // namespace normops::cpu::NORMOPS_ISA

@@ -1,0 +1,205 @@
+// With h the standardized input, g the gradient before the activation, and M elements in a group:
+//
+//   grad_bias   = sum(g)        grad_weight = sum(g h)
+//   grad_input  = (g weight - (sum(g weight) + h sum(g h weight)) / M) / deviation
+//               + (grad_mean + 2 h deviation grad_variance) / M
+//
+// One pass takes the two sums for each channel; a second writes grad_input.
+#include "core/states/sums.h"
+#include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/group_affine.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+namespace {
+
+// Samples are taken in waves of about this many channels, whose sums are then added up in sample
+// order. That is deterministic without keeping sums for the whole batch.
+constexpr int64_t kWaveChannels = 32768;
+
+template <class T>
+class GroupNormBackward {
+ public:
+  explicit GroupNormBackward(const GroupNormBackwardArgs& args)
+      : args_(args),
+        geometry_(args.problem.geometry),
+        tiling_(geometry_),
+        parameters_(args.problem),
+        io_{static_cast<const T*>(args.problem.input), static_cast<const T*>(args.grad_output),
+            static_cast<T*>(args.grad_input)} {}
+
+  void run() const {
+    const int64_t channels = geometry_.channels;
+    const int64_t wave_samples = smaller(geometry_.samples, divide_up(kWaveChannels, channels));
+    const Scratch scratch((1 + wave_samples) * channels * sizeof(Totals));
+    auto* batch = scratch.as<Totals>();
+    Totals* wave = batch + channels;
+    std::fill_n(batch, channels, Totals{});
+    for (int64_t first = 0; first < geometry_.samples; first += wave_samples) {
+      const int64_t samples = smaller(wave_samples, geometry_.samples - first);
+      run_wave(first * tiling_.units_per_sample(), samples, wave);
+      merge_pairwise(wave, samples, channels);
+      for (int64_t channel = 0; channel < channels; ++channel) {
+        batch[channel] = merge(batch[channel], wave[channel]);
+      }
+    }
+    write_parameter_grad(args_.grad_bias, batch, &Totals::first);
+    write_parameter_grad(args_.grad_weight, batch, &Totals::second);
+  }
+
+ private:
+  using S = Compute<T>;
+  using V = Vector<S>;
+  using Totals = SumPair<double>;  // of g, and of g h
+
+  // The workspace is a table with a column for each of the unit's channels, and these rows.
+  enum Row : uint8_t { kMean, kInverseDeviation, kSlope, kOffset, kFirstBand };
+
+  S* row(void* workspace, int64_t index) const {
+    return static_cast<S*>(workspace) + index * tiling_.unit_channels();
+  }
+
+  // The sums of g; those of g h are the next row.
+  S* band_sums(void* workspace, int64_t band) const {
+    return row(workspace, kFirstBand + 2 * band);
+  }
+
+  ChannelNorms<S> norms_of(int64_t unit, void* workspace) const {
+    const int64_t first = tiling_.first_channel(unit);
+    return {row(workspace, kMean), row(workspace, kInverseDeviation), parameters_.weight() + first,
+            parameters_.bias() + first};
+  }
+
+  void run_wave(int64_t first_unit, int64_t samples, Totals* totals) const {
+    const int64_t channels = tiling_.unit_channels();
+    const auto prepare = [&](int64_t unit, void* workspace) {
+      const int64_t group = (first_unit + unit) * tiling_.unit_groups();
+      norms_of(unit, workspace)
+          .spread(args_.problem, tiling_.unit_groups(), static_cast<const S*>(args_.mean) + group,
+                  static_cast<const S*>(args_.variance) + group);
+      std::fill_n(band_sums(workspace, 0), 2 * tiling_.bands() * channels, S{});
+    };
+    const auto fold = [&](int64_t unit, int64_t index, void* workspace) {
+      with_activation(args_.problem.activation, [&](auto activation) {
+        sum_channels<activation.value>(first_unit + unit, index, workspace);
+      });
+    };
+    const auto finish = [&](int64_t unit, void* workspace) {
+      finish_unit(first_unit + unit, workspace, totals + unit * channels);
+    };
+    const auto apply = [&](int64_t unit, int64_t index, void* workspace) {
+      with_activation(args_.problem.activation, [&](auto activation) {
+        write_grad_input<activation.value>(first_unit + unit, index, workspace);
+      });
+    };
+    const size_t bytes = (kFirstBand + 2 * tiling_.bands()) * channels * sizeof(S);
+    run_phases(tiling_.workload(samples, bytes),
+               {prepare, fold, finish, io_.result == nullptr ? nullptr : ChunkPhase(apply)});
+  }
+
+  template <Activation kActivation>
+  void sum_channels(int64_t unit, int64_t index, void* workspace) const {
+    const Buffers<T> io = io_;
+    const GroupChunk chunk = tiling_.chunk(unit, index);
+    const ChannelNorms<S> norms = norms_of(unit, workspace);
+    S* sums = band_sums(workspace, chunk.band);
+    S* moments = sums + tiling_.unit_channels();
+    tiling_.for_each_slice(chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+      const LaneNorms<V> lane(norms, channels);
+      const auto absorb = [&](SumPair<V> pair, Position at) NORMOPS_BODY {
+        const V x = io.source_at(at);
+        const V g = activation_backward<kActivation>(io.grad_at(at), lane.affine(x));
+        return SumPair<V>{pair.first + g, multiply_add(g, lane.standardized(x), pair.second)};
+      };
+      const SumPair<V> pair = slice.reduce(SumPair<V>{}, absorb);
+      channels.add_to(sums, pair.first);
+      channels.add_to(moments, pair.second);
+    });
+  }
+
+  // Leaves grad_input as g weight / deviation + h slope + offset.
+  void finish_unit(int64_t unit, void* workspace, Totals* totals) const {
+    const int64_t channels = tiling_.unit_channels();
+    std::fill_n(totals, channels, Totals{});
+    for (int64_t band = 0; band < tiling_.bands(); ++band) {
+      const S* sums = band_sums(workspace, band);
+      for (int64_t channel = 0; channel < channels; ++channel) {
+        totals[channel] = merge(totals[channel], {sums[channel], sums[channels + channel]});
+      }
+    }
+
+    const ChannelNorms<S> norms = norms_of(unit, workspace);
+    const int64_t size = geometry_.channels_per_group();
+    const double share = 1 / static_cast<double>(size * geometry_.pixels);
+    int64_t group = unit * tiling_.unit_groups();
+    for (int64_t first = 0; first < channels; first += size, ++group) {
+      Totals weighted{};
+      for (int64_t channel = first; channel < first + size; ++channel) {
+        const double weight = norms.weight[channel];
+        weighted =
+            merge(weighted, {weight * totals[channel].first, weight * totals[channel].second});
+      }
+      const double inverse = norms.inverse_deviation[first];
+      double slope = -inverse * weighted.second;
+      double offset = -inverse * weighted.first;
+      if (args_.grad_variance != nullptr) {
+        slope += 2 / inverse * static_cast<const S*>(args_.grad_variance)[group];
+      }
+      if (args_.grad_mean != nullptr) {
+        offset += static_cast<const S*>(args_.grad_mean)[group];
+      }
+      std::fill_n(row(workspace, kSlope) + first, size, static_cast<S>(slope * share));
+      std::fill_n(row(workspace, kOffset) + first, size, static_cast<S>(offset * share));
+    }
+  }
+
+  template <Activation kActivation>
+  void write_grad_input(int64_t unit, int64_t index, void* workspace) const {
+    const Buffers<T> io = io_;
+    const ChannelNorms<S> norms = norms_of(unit, workspace);
+    const S* slopes = row(workspace, kSlope);
+    const S* offsets = row(workspace, kOffset);
+    const auto write_slice = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+      const LaneNorms<V> lane(norms, channels);
+      const V slope = channels.read(slopes);
+      const V offset = channels.read(offsets);
+      slice.for_each([&](Position at) NORMOPS_BODY {
+        const V x = io.source_at(at);
+        const V g = activation_backward<kActivation>(io.grad_at(at), lane.affine(x));
+        io.write(at,
+                 multiply_add(g, lane.scale, multiply_add(lane.standardized(x), slope, offset)));
+      });
+    };
+    tiling_.for_each_slice(tiling_.chunk(unit, index), write_slice);
+  }
+
+  void write_parameter_grad(ChannelVector<void> grad, const Totals* totals,
+                            double Totals::* sum) const {
+    if (grad.data == nullptr) {
+      return;
+    }
+    with_dtype(grad.dtype, [&](auto element) {
+      using Parameter = decltype(element);
+      const Scratch scratch(geometry_.channels * sizeof(Compute<Parameter>));
+      auto* values = scratch.as<Compute<Parameter>>();
+      for (int64_t channel = 0; channel < geometry_.channels; ++channel) {
+        values[channel] = static_cast<Compute<Parameter>>(totals[channel].*sum);
+      }
+      convert(static_cast<Parameter*>(grad.data), values, geometry_.channels);
+    });
+  }
+
+  const GroupNormBackwardArgs& args_;
+  GroupGeometry geometry_;
+  GroupTiling<V> tiling_;
+  AffineParameters<S> parameters_;
+  Buffers<T> io_;
+};
+
+}  // namespace
+
+void group_norm_backward(const GroupNormBackwardArgs& args) {
+  with_dtype(args.problem.dtype,
+             [&](auto element) { GroupNormBackward<decltype(element)>(args).run(); });
+}
+
+}  // namespace normops::cpu::NORMOPS_ISA

@@ -1,0 +1,97 @@
+#include "cpu/runtime.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
+
+#include "core/geometry.h"
+
+namespace normops::cpu {
+namespace {
+
+// Waking a second thread costs about as much as one thread takes over this many elements.
+constexpr int64_t kElementsPerThread = 16384;
+constexpr int64_t kCacheLine = 64;
+
+// Whole units are kept on one thread unless that leaves more than an eighth of the time idle.
+bool should_split_units(const Workload& work) {
+  if (work.chunks == 1 || work.units * work.unit_elements <= kElementsPerThread) {
+    return false;
+  }
+  const int64_t threads = at::get_num_threads();
+  const int64_t slots = divide_up(work.units, threads) * threads;
+  return 8 * (slots - work.units) > slots;
+}
+
+void run_whole_units(const Workload& work, const Phases& phases) {
+  parallel_for(work.units, work.unit_elements, [&](int64_t begin, int64_t end) {
+    const Scratch scratch(work.workspace_bytes);
+    void* workspace = scratch.as<void>();
+    const auto each_chunk = [&](ChunkPhase phase, int64_t unit) {
+      for (int64_t chunk = 0; phase && chunk < work.chunks; ++chunk) {
+        phase(unit, chunk, workspace);
+      }
+    };
+    for (int64_t unit = begin; unit < end; ++unit) {
+      if (phases.prepare) {
+        phases.prepare(unit, workspace);
+      }
+      each_chunk(phases.fold, unit);
+      phases.finish(unit, workspace);
+      each_chunk(phases.apply, unit);
+    }
+  });
+}
+
+void run_split_units(const Workload& work, const Phases& phases) {
+  const int64_t stride =
+      divide_up(static_cast<int64_t>(work.workspace_bytes), kCacheLine) * kCacheLine;
+  const Scratch scratch(work.units * stride);
+  char* workspaces = scratch.as<char>();
+  const auto each_unit = [&](UnitPhase phase) {
+    parallel_for(phase ? work.units : 0, stride / 4, [&](int64_t begin, int64_t end) {
+      for (int64_t unit = begin; unit < end; ++unit) {
+        phase(unit, workspaces + unit * stride);
+      }
+    });
+  };
+  const auto each_chunk = [&](ChunkPhase phase) {
+    const int64_t count = phase ? work.units * work.chunks : 0;
+    parallel_for(count, work.unit_elements / work.chunks, [&](int64_t begin, int64_t end) {
+      for (int64_t item = begin; item < end; ++item) {
+        const int64_t unit = item / work.chunks;
+        phase(unit, item % work.chunks, workspaces + unit * stride);
+      }
+    });
+  };
+  each_unit(phases.prepare);
+  each_chunk(phases.fold);
+  each_unit(phases.finish);
+  each_chunk(phases.apply);
+}
+
+}  // namespace
+
+void parallel_for(int64_t count, int64_t item_elements,
+                  c10::function_ref<void(int64_t, int64_t)> body) {
+  const int64_t grain = divide_up(kElementsPerThread, std::max<int64_t>(item_elements, 1));
+  at::parallel_for(0, count, grain, body);
+}
+
+struct Scratch::Owner {
+  c10::DataPtr memory;
+};
+
+Scratch::Scratch(size_t bytes)
+    : owner_(new Owner{c10::GetCPUAllocator()->allocate(bytes)}), data_(owner_->memory.get()) {}
+
+Scratch::~Scratch() = default;
+
+void run_phases(const Workload& work, const Phases& phases) {
+  if (should_split_units(work)) {
+    run_split_units(work, phases);
+  } else {
+    run_whole_units(work, phases);
+  }
+}
+
+}  // namespace normops::cpu

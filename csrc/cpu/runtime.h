@@ -1,0 +1,58 @@
+// What the kernels need from PyTorch: threads and memory. Compiled once, for the baseline, so
+// that no torch code is ever built with instructions that the CPU may lack.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace normops::cpu {
+
+// Calls body(begin, end) on ranges that cover [0, count), on as many of PyTorch's threads as
+// `count` items of `item_elements` elements each can keep busy.
+void parallel_for(int64_t count, int64_t item_elements,
+                  c10::function_ref<void(int64_t, int64_t)> body);
+
+// Uninitialized memory from PyTorch's allocator, aligned for any vector.
+class Scratch {
+ public:
+  explicit Scratch(size_t bytes);
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch();
+
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data_);
+  }
+
+ private:
+  struct Owner;
+  std::unique_ptr<Owner> owner_;
+  void* data_;
+};
+
+// Independent units of work (a row, a tile of columns, a group), each cut into the same chunks.
+struct Workload {
+  int64_t units, chunks, unit_elements;
+  size_t workspace_bytes;  // per unit, shared by its phases
+};
+
+using UnitPhase = c10::function_ref<void(int64_t unit, void* workspace)>;
+using ChunkPhase = c10::function_ref<void(int64_t unit, int64_t chunk, void* workspace)>;
+
+struct Phases {
+  UnitPhase prepare;  // optional
+  ChunkPhase fold;    // optional
+  UnitPhase finish;
+  ChunkPhase apply;  // optional
+};
+
+// Runs the phases of every unit in order. With units to spare, one thread takes a unit through
+// all of them while it is in cache; otherwise threads share out the chunks of each phase. The
+// arithmetic is the same either way, which is why results do not depend on the thread count.
+void run_phases(const Workload& work, const Phases& phases);
+
+}  // namespace normops::cpu

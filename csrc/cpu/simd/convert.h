@@ -1,0 +1,101 @@
+// Conversions between vectors as they are stored and as they are computed. Narrowing rounds to
+// nearest even and keeps subnormals, with the same bits on every instruction set (NaN aside).
+#pragma once
+
+#include "cpu/simd/vector.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+
+using Floats = Vector<float>;
+using Words = Vector<uint32_t>;
+using Shorts = Vector<uint16_t, kWidth<Floats>>;
+
+// A vector's worth of T as it lies in memory.
+template <class T>
+using Stored = std::conditional_t<sizeof(T) == 2, Shorts, VectorFor<T>>;
+
+NORMOPS_INLINE Words zero_extend(Shorts shorts) {
+#if defined(__AVX2__)
+  using Native = Vector<long long, sizeof(Shorts) / 8>;
+  return reinterpret<Words>(NORMOPS_X86(cvtepu16_epi32)(reinterpret<Native>(shorts)));
+#else
+  return __builtin_convertvector(shorts, Words);
+#endif
+}
+
+// Each word must fit in 16 bits.
+NORMOPS_INLINE Shorts pack(Words words) {
+#if defined(__AVX512F__)
+  return reinterpret<Shorts>(_mm512_cvtepi32_epi16(reinterpret<__m512i>(words)));
+#elif defined(__AVX2__)
+  const auto native = reinterpret<__m256i>(words);
+  return reinterpret<Shorts>(
+      _mm_packus_epi32(_mm256_castsi256_si128(native), _mm256_extracti128_si256(native, 1)));
+#else
+  return __builtin_convertvector(words, Shorts);
+#endif
+}
+
+NORMOPS_INLINE Floats widen_float16(Shorts shorts) {
+#ifdef __AVX2__
+  return NORMOPS_X86(cvtph_ps)(reinterpret<Vector<long long, sizeof(Shorts) / 8>>(shorts));
+#else
+  const Words half = zero_extend(shorts);
+  const Words shifted = (half & 0x7FFF) << 13;
+  const Words normal = shifted + (112U << 23);
+  // Built as 2^-14 * (1 + mantissa), less 2^-14, so that no subnormal float32 is touched.
+  const Words subnormal = to_bits(reinterpret<Floats>(normal + (1U << 23)) - 0x1p-14F);
+  const Words finite = shifted < (1U << 23) ? subnormal : normal;
+  const Words absolute = shifted >= (31U << 23) ? shifted | 0x7F800000 : finite;
+  return reinterpret<Floats>(absolute | ((half & 0x8000) << 16));
+#endif
+}
+
+NORMOPS_INLINE Shorts narrow_float16(Floats x) {
+#ifdef __AVX2__
+  return reinterpret<Shorts>(NORMOPS_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const Floats absolute = smaller(splat<Floats>(65536), magnitude(x));  // 65536 encodes as inf
+  const Words bits = to_bits(absolute);
+  const Words normal = (bits - (112U << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13;
+  // Beside 0.5, one float32 ulp is one float16 subnormal.
+  const Words subnormal = to_bits(absolute + 0.5F) - to_bits(0.5F);
+  const Words number = absolute < 0x1p-14F ? subnormal : normal;
+  return pack((x == x ? number : Words{} + 0x7E00) | ((to_bits(x) >> 16) & 0x8000));
+#endif
+}
+
+NORMOPS_INLINE Shorts narrow_bfloat16(Floats x) {
+  const Words bits = to_bits(x);
+  const Words rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+  return pack(x == x ? rounded : Words{} + 0x7FC0);
+}
+
+template <class T>
+NORMOPS_INLINE VectorFor<T> widen(Stored<T> stored) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    return widen_float16(stored);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return reinterpret<Floats>(zero_extend(stored) << 16);
+  } else {
+    return stored;
+  }
+}
+
+template <class T>
+NORMOPS_INLINE Stored<T> narrow(VectorFor<T> x) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    return narrow_float16(x);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return narrow_bfloat16(x);
+  } else {
+    return x;
+  }
+}
+
+template <class T>
+NORMOPS_INLINE VectorFor<T> round_to(VectorFor<T> x) {
+  return widen<T>(narrow<T>(x));
+}
+
+}  // namespace normops::cpu::NORMOPS_ISA

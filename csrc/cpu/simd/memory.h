@@ -1,0 +1,127 @@
+// Loads and stores at any alignment. A partial one touches no byte beyond its lanes.
+#pragma once
+
+#include "cpu/simd/convert.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+
+// Copies fewer than 2 * kPiece bytes, an even number, in pieces of fixed size: no library call.
+template <size_t kPiece>
+NORMOPS_INLINE void copy_few_bytes(void* to, const void* from, size_t bytes) {
+  if (bytes >= kPiece) {
+    const size_t last = bytes - kPiece;
+    std::memcpy(to, from, kPiece);
+    std::memcpy(static_cast<char*>(to) + last, static_cast<const char*>(from) + last, kPiece);
+  } else if constexpr (kPiece > 2) {
+    copy_few_bytes<kPiece / 2>(to, from, bytes);
+  }
+}
+
+// Out of line, for the instruction sets and types that have no masked move.
+template <class T>
+__attribute__((noinline)) Stored<T> load_unmasked(const T* from, int lanes) {
+  Stored<T> stored{};
+  copy_few_bytes<sizeof stored / 2>(&stored, from, lanes * sizeof(T));
+  return stored;
+}
+
+template <class T>
+__attribute__((noinline)) void store_unmasked(T* to, Stored<T> stored, int lanes) {
+  copy_few_bytes<sizeof stored / 2>(to, &stored, lanes * sizeof(T));
+}
+
+template <class T>
+NORMOPS_INLINE Stored<T> load_partial(const T* from, int lanes) {
+#if defined(__AVX512F__)
+  const unsigned mask = (1U << lanes) - 1;
+  if constexpr (sizeof(T) == 2) {
+    return reinterpret<Shorts>(_mm256_maskz_loadu_epi16(mask, from));
+  } else if constexpr (sizeof(T) == 4) {
+    return _mm512_maskz_loadu_ps(mask, from);
+  } else {
+    return _mm512_maskz_loadu_pd(mask, from);
+  }
+#else
+#ifdef __AVX2__
+  if constexpr (sizeof(T) > 2) {
+    const auto mask = lane_numbers<VectorFor<T>>() < lanes;
+    return reinterpret<Stored<T>>(
+        _mm256_maskload_ps(reinterpret_cast<const float*>(from), reinterpret<__m256i>(mask)));
+  }
+#endif
+  return load_unmasked(from, lanes);
+#endif
+}
+
+template <class T>
+NORMOPS_INLINE void store_partial(T* to, Stored<T> stored, int lanes) {
+#if defined(__AVX512F__)
+  const unsigned mask = (1U << lanes) - 1;
+  if constexpr (sizeof(T) == 2) {
+    _mm256_mask_storeu_epi16(to, mask, reinterpret<__m256i>(stored));
+  } else if constexpr (sizeof(T) == 4) {
+    _mm512_mask_storeu_ps(to, mask, stored);
+  } else {
+    _mm512_mask_storeu_pd(to, mask, stored);
+  }
+#else
+#ifdef __AVX2__
+  if constexpr (sizeof(T) > 2) {
+    const auto mask = lane_numbers<VectorFor<T>>() < lanes;
+    return _mm256_maskstore_ps(reinterpret_cast<float*>(to), reinterpret<__m256i>(mask),
+                               reinterpret<Floats>(stored));
+  }
+#endif
+  store_unmasked(to, stored, lanes);
+#endif
+}
+
+// A Stored<T> that is only as aligned as T. Unlike memcpy, a store through it does not make the
+// compiler reload every pointer and count in the loop.
+template <class T>
+struct Unaligned {
+  using Element = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
+  // NOLINTNEXTLINE(modernize-use-using): as in VectorType
+  typedef Element type __attribute__((vector_size(sizeof(Stored<T>)), aligned(sizeof(T))));
+};
+
+// The first `lanes` elements, in the compute type; the other lanes are zero.
+template <class T>
+NORMOPS_INLINE VectorFor<T> load(const T* from, int lanes = kWidth<VectorFor<T>>) {
+  if (__builtin_expect(lanes == kWidth<VectorFor<T>>, 1)) {
+    return widen<T>(*reinterpret_cast<const typename Unaligned<T>::type*>(from));
+  }
+  return widen<T>(load_partial(from, lanes));
+}
+
+template <class T>
+NORMOPS_INLINE void store(T* to, VectorFor<T> x, int lanes = kWidth<VectorFor<T>>) {
+  if (__builtin_expect(lanes == kWidth<VectorFor<T>>, 1)) {
+    *reinterpret_cast<typename Unaligned<T>::type*>(to) = narrow<T>(x);
+  } else {
+    store_partial(to, narrow<T>(x), lanes);
+  }
+}
+
+// How many lanes the `remaining` elements fill.
+template <class V>
+NORMOPS_INLINE int lanes_for(int64_t remaining) {
+  return remaining < kWidth<V> ? static_cast<int>(remaining) : kWidth<V>;
+}
+
+template <class To, class From>
+void convert(To* to, const From* from, int64_t count) {
+  using V = VectorFor<From>;
+  if constexpr (std::is_same_v<V, VectorFor<To>>) {
+    for (int64_t i = 0; i < count; i += kWidth<V>) {
+      const int lanes = lanes_for<V>(count - i);
+      store(to + i, load(from + i, lanes), lanes);
+    }
+  } else {
+    for (int64_t i = 0; i < count; ++i) {
+      store(to + i, splat<VectorFor<To>>(load(from + i, 1)[0]), 1);
+    }
+  }
+}
+
+}  // namespace normops::cpu::NORMOPS_ISA

@@ -1,0 +1,186 @@
+// The compiler's own vector types, as wide as the instruction set being built for.
+//
+// Everything that includes this header is compiled once per instruction set, and lives in the
+// namespace NORMOPS_ISA so that the linker cannot swap one build's code for another's.
+#pragma once
+
+#ifdef __x86_64__
+// GCC 12 warns about the deliberately undefined vectors in its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#include <utility>
+
+#include "core/dtype.h"
+#include "core/lanes.h"
+
+#if defined(__AVX512F__)
+#define NORMOPS_VECTOR_BYTES 64
+#define NORMOPS_X86(name) _mm512_##name
+#elif defined(__AVX2__)
+#define NORMOPS_VECTOR_BYTES 32
+#define NORMOPS_X86(name) _mm256_##name
+#elif defined(__x86_64__)
+#define NORMOPS_VECTOR_BYTES 16
+#define NORMOPS_X86(name) _mm_##name
+#else
+#define NORMOPS_VECTOR_BYTES 16
+#endif
+
+// For the lambdas that make up a loop body: left to itself, the compiler calls the larger ones.
+#define NORMOPS_BODY __attribute__((always_inline))
+
+namespace normops::cpu::NORMOPS_ISA {
+
+template <class Element, int kCount>
+struct VectorType {
+  // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias
+  typedef Element type __attribute__((vector_size(kCount * sizeof(Element))));
+};
+
+template <class Element, int kCount = NORMOPS_VECTOR_BYTES / sizeof(Element)>
+using Vector = typename VectorType<Element, kCount>::type;
+
+// The vector that elements of type T are computed in.
+template <class T>
+using VectorFor = Vector<Compute<T>>;
+
+template <class V>
+inline constexpr int kWidth = sizeof(V) / sizeof(std::declval<V>()[0]);
+
+template <class V, class Lane, size_t... kLane>
+NORMOPS_INLINE V from_lanes(const Lane& lane, std::index_sequence<kLane...> /*lanes*/) {
+  return V{lane(kLane)...};
+}
+
+// The vector whose lane i is lane(i).
+template <class V, class Lane>
+NORMOPS_INLINE V from_lanes(const Lane& lane) {
+  return from_lanes<V>(lane, std::make_index_sequence<kWidth<V>>{});
+}
+
+template <class V>
+NORMOPS_INLINE IndexOf<V> lane_numbers() {
+  return from_lanes<IndexOf<V>>([](int lane) { return static_cast<IndexOf<ScalarOf<V>>>(lane); });
+}
+
+template <class V>
+NORMOPS_INLINE IndexOf<V> splat_index(int64_t index) {
+  return IndexOf<V>{} + static_cast<IndexOf<ScalarOf<V>>>(index);
+}
+
+// Whether a comparison holds in every lane.
+template <class Mask>
+NORMOPS_INLINE bool all(Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(reinterpret<__m512i>(mask)) == 0xFFFF;
+#elif defined(NORMOPS_X86)
+  constexpr int kAllSigns = (1 << kWidth<Vector<float>>)-1;
+  return NORMOPS_X86(movemask_ps)(reinterpret<Vector<float>>(mask)) == kAllSigns;
+#else
+  const auto halves = reinterpret<Vector<int64_t>>(mask);
+  return (halves[0] & halves[1]) != 0;
+#endif
+}
+
+#ifdef NORMOPS_X86
+// Returns the packed-single or packed-double form of an intrinsic, as S asks.
+#define NORMOPS_RETURN_X86(name, ...)           \
+  if constexpr (sizeof(S) == 4) {               \
+    return NORMOPS_X86(name##_ps)(__VA_ARGS__); \
+  } else {                                      \
+    return NORMOPS_X86(name##_pd)(__VA_ARGS__); \
+  }
+#endif
+
+template <class S>
+struct VectorLanes {
+  using V = Vector<S>;
+  using Scalar = S;
+  using Bits = Vector<BitsOf<S>>;
+  using Index = Vector<IndexOf<S>>;
+#if defined(__FMA__) || defined(__aarch64__)
+  static constexpr bool kFastFma = true;
+#else
+  static constexpr bool kFastFma = false;
+#endif
+  static constexpr bool kNativeScale = NORMOPS_VECTOR_BYTES == 64;
+
+  static NORMOPS_INLINE V fma(V a, V b, V c) {
+#if defined(NORMOPS_X86) && defined(__FMA__)
+    NORMOPS_RETURN_X86(fmadd, a, b, c)
+#else
+    return from_lanes<V>([&](int i) { return std::fma(a[i], b[i], c[i]); });
+#endif
+  }
+
+  static NORMOPS_INLINE V erfc(V x) {
+    return from_lanes<V>([&](int i) { return std::erfc(x[i]); });
+  }
+
+#ifdef NORMOPS_X86
+  static NORMOPS_INLINE V sqrt(V x) { NORMOPS_RETURN_X86(sqrt, x) }
+  static NORMOPS_INLINE V larger(V a, V b) { NORMOPS_RETURN_X86(max, a, b) }
+  static NORMOPS_INLINE V smaller(V a, V b) { NORMOPS_RETURN_X86(min, a, b) }
+#else
+  static NORMOPS_INLINE V sqrt(V x) {
+    return from_lanes<V>([&](int i) { return std::sqrt(x[i]); });
+  }
+  static NORMOPS_INLINE V larger(V a, V b) { return a > b ? a : b; }
+  static NORMOPS_INLINE V smaller(V a, V b) { return a < b ? a : b; }
+#endif
+
+#ifdef __AVX512F__
+  // value * 2^exponent, and zero where x < limit.
+  static NORMOPS_INLINE V scale_unless_below(V value, V exponent, V x, V limit) {
+    if constexpr (sizeof(S) == 4) {
+      return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, limit, _CMP_NLT_UQ), value, exponent);
+    } else {
+      return _mm512_maskz_scalef_pd(_mm512_cmp_pd_mask(x, limit, _CMP_NLT_UQ), value, exponent);
+    }
+  }
+#endif
+
+  static NORMOPS_INLINE WideProduct<Bits> multiply_words(Bits words, uint32_t factor) {
+    const auto pairs = reinterpret<Pairs>(words);
+    const Pairs even = multiply_low_halves(pairs, factor);
+    if constexpr (sizeof(S) == 8) {
+      return {even & 0xFFFFFFFFU, even >> 32};
+    } else {
+      const Pairs odd = multiply_low_halves(pairs >> 32, factor);
+      constexpr uint64_t kLow = 0xFFFFFFFFU;
+      return {reinterpret<Bits>((even & kLow) | (odd << 32)),
+              reinterpret<Bits>((even >> 32) | (odd & ~kLow))};
+    }
+  }
+
+ private:
+  using Pairs = Vector<uint64_t>;
+
+  static NORMOPS_INLINE Pairs multiply_low_halves(Pairs pairs, uint32_t factor) {
+#ifdef NORMOPS_X86
+    using Native = Vector<long long>;
+    return reinterpret<Pairs>(
+        NORMOPS_X86(mul_epu32)(reinterpret<Native>(pairs), Native{} + factor));
+#else
+    return (pairs & 0xFFFFFFFFU) * factor;
+#endif
+  }
+};
+
+}  // namespace normops::cpu::NORMOPS_ISA
+
+namespace normops {
+
+template <>
+struct Lanes<cpu::NORMOPS_ISA::Vector<float>> : cpu::NORMOPS_ISA::VectorLanes<float> {};
+template <>
+struct Lanes<cpu::NORMOPS_ISA::Vector<double>> : cpu::NORMOPS_ISA::VectorLanes<double> {};
+
+}  // namespace normops

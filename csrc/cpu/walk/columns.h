@@ -1,0 +1,88 @@
+// Lanes along the inner dim, for inner sizes of at least one vector.
+#pragma once
+
+#include "cpu/runtime.h"
+#include "cpu/walk/op.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+
+// A chunk's slices are merged one after another, so this bounds the rounding error.
+inline constexpr int64_t kChunkRows = 32 * kColumnRows;
+// A tile should still be in the L2 cache for its second pass, unless that makes its rows so short
+// that the prefetcher never gets going.
+inline constexpr int64_t kTileElements = 65536;
+inline constexpr int64_t kLeastTileColumns = 512;
+
+// Columns so short that each strip is one slice.
+template <class Op, class Io>
+void walk_short_columns(const Geometry geometry, const Io io, const Op& op) {
+  using V = typename Io::V;
+  const int64_t strips = divide_up(geometry.inner, kWidth<V>);
+  const auto run_strips = [&](int64_t begin, int64_t end) {
+    int64_t outer = begin / strips;
+    int64_t column = begin % strips * kWidth<V>;
+    for (int64_t strip = begin; strip < end; ++strip) {
+      const int lanes = lanes_for<V>(geometry.inner - column);
+      const ColumnSlice<V> slice{outer * geometry.reduced * geometry.inner + column, geometry.inner,
+                                 0, geometry.reduced, lanes};
+      run_whole(op, slice, Io{io}, {outer * geometry.inner + column, 1, lanes});
+      column += kWidth<V>;
+      if (column >= geometry.inner) {
+        column = 0;
+        ++outer;
+      }
+    }
+  };
+  parallel_for(geometry.outer * strips, geometry.reduced * kWidth<V>, run_strips);
+}
+
+template <class Op, class Io>
+void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
+  using V = typename Io::V;
+  const int64_t widest = larger(kLeastTileColumns, kTileElements / geometry.reduced);
+  const int64_t strips = divide_up(geometry.inner, divide_up(geometry.inner, widest) * kWidth<V>);
+  const int64_t tile_columns = strips * kWidth<V>;
+  const int64_t tiles = divide_up(geometry.inner, tile_columns);
+  const int64_t chunks = divide_up(geometry.reduced, kChunkRows);
+  const auto tile_of = [&](int64_t unit, int64_t chunk) {
+    const int64_t row = chunk * kChunkRows;
+    const int64_t column = unit % tiles * tile_columns;
+    return Tile{(unit / tiles * geometry.reduced + row) * geometry.inner + column, geometry.inner,
+                row, smaller(kChunkRows, geometry.reduced - row),
+                smaller(tile_columns, geometry.inner - column)};
+  };
+  const auto states_of = [&](const Tile& tile) {
+    return ChunkStates<Op>(chunks, divide_up(tile.columns, kWidth<V>));
+  };
+
+  const auto fold = [&](int64_t unit, int64_t chunk, void* workspace) {
+    const Tile tile = tile_of(unit, chunk);
+    auto* running = states_of(tile).of_chunk(workspace, chunk);
+    for_each_column_slice<V>(tile, [&, io](const auto& slice, int64_t strip) NORMOPS_BODY {
+      const auto state = op.fold(slice, io);
+      running[strip] = slice.first_row == tile.first_row ? state : merge(running[strip], state);
+    });
+  };
+  const auto finish = [&](int64_t unit, void* workspace) {
+    const int64_t first_slot = unit / tiles * geometry.inner + unit % tiles * tile_columns;
+    const Tile tile = tile_of(unit, 0);
+    states_of(tile).finish(op, workspace, [&](int64_t strip) {
+      const int64_t column = strip * kWidth<V>;
+      return Slots{first_slot + column, 1, lanes_for<V>(tile.columns - column)};
+    });
+  };
+  const auto apply = [&](int64_t unit, int64_t chunk, void* workspace) {
+    if constexpr (Op::kMaps) {
+      const Tile tile = tile_of(unit, chunk);
+      const auto* factors = states_of(tile).factors(workspace);
+      for_each_column_slice<V>(tile, [&, io](const auto& slice, int64_t strip) NORMOPS_BODY {
+        apply_to_slice(op, factors[strip], slice, io);
+      });
+    }
+  };
+  const size_t bytes = ChunkStates<Op>(chunks, strips).bytes();
+  run_phases({geometry.outer * tiles, chunks, geometry.reduced * tile_columns, bytes},
+             {nullptr, fold, finish, Op::kMaps ? ChunkPhase(apply) : nullptr});
+}
+
+}  // namespace normops::cpu::NORMOPS_ISA

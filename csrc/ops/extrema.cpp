@@ -1,0 +1,218 @@
+#include "ops/extrema.h"
+
+#include <ATen/ops/arange.h>
+
+#include "ops/backend.h"
+#include "ops/layout.h"
+
+namespace normops::ops {
+namespace {
+
+// A first stage must shrink the input this much to be better than copying it.
+constexpr int64_t kLeastStageLength = 32;
+
+struct End {
+  bool is_minimum;
+  Tensor values, indices;  // contiguous; `indices` may be undefined
+};
+using EndList = c10::SmallVector<End, 2>;
+using Shape = c10::SmallVector<c10::SymInt, 6>;
+
+Shape result_shape(const Tensor& input, const Dims& dims, bool keepdim) {
+  Shape shape;
+  for (int64_t dim = 0; dim < input.dim(); ++dim) {
+    if (!contains(dims, dim)) {
+      shape.push_back(input.sym_size(dim));
+    } else if (keepdim) {
+      shape.emplace_back(1);
+    }
+  }
+  return shape;
+}
+
+EndList allocate_ends(const Tensor& input, const Shape& shape, Ends which, bool indexed) {
+  EndList ends;
+  for (const Ends end : {Ends::Min, Ends::Max}) {
+    if (which == end || which == Ends::Both) {
+      ends.push_back({end == Ends::Min, allocate(shape, input.scalar_type(), input),
+                      indexed ? allocate(shape, at::kLong, input) : Tensor()});
+    }
+  }
+  return ends;
+}
+
+Ends which_ends(c10::ArrayRef<End> ends) {
+  if (ends.size() == 2) {
+    return Ends::Both;
+  }
+  return ends[0].is_minimum ? Ends::Min : Ends::Max;
+}
+
+int64_t length_of(const Tensor& input, const Dims& dims) {
+  int64_t length = 1;
+  for (const int64_t dim : dims) {
+    length *= input.size(dim);
+  }
+  return length;
+}
+
+// How far an index moves for one step along `dim`.
+int64_t index_stride(const Tensor& input, const Dims& dims, int64_t dim) {
+  return length_of(input, Dims(std::upper_bound(dims.begin(), dims.end(), dim), dims.end()));
+}
+
+// The most elements that one kernel can reduce: dims that are adjacent in memory and, for indices
+// to count properly, in their logical order too.
+Dims longest_run(const Tensor& input, const Dims& dims, bool indexed) {
+  Dims longest;
+  Dims run;
+  for (const int64_t dim : memory_order(input)) {
+    if (!contains(dims, dim)) {
+      run.clear();
+      continue;
+    }
+    if (indexed && !run.empty() &&
+        index_stride(input, dims, run.back()) != index_stride(input, dims, dim) * input.size(dim)) {
+      run.clear();
+    }
+    run.push_back(dim);
+    if (length_of(input, run) > length_of(input, longest)) {
+      longest = run;
+    }
+  }
+  std::sort(longest.begin(), longest.end());
+  return longest;
+}
+
+void launch(const Tensor& input, const Dims& dims, c10::ArrayRef<End> ends) {
+  const std::optional<Geometry> geometry = geometry_of(input, dims);
+  TORCH_INTERNAL_ASSERT(geometry.has_value());
+  ExtremaArgs args{*geometry,
+                   kernel_dtype(input.scalar_type()),
+                   data_of(input),
+                   static_cast<int>(ends.size()),
+                   {}};
+  for (size_t i = 0; i < ends.size(); ++i) {
+    args.ends[i] = {ends[i].is_minimum, mutable_data_of(ends[i].values),
+                    static_cast<int64_t*>(mutable_data_of(ends[i].indices))};
+  }
+  kernels_for(input).extrema(args);
+}
+
+// Kernels write results in the input's memory order, which need not be the logical one.
+void reduce_run(const Tensor& input, const Dims& dims, c10::ArrayRef<End> ends) {
+  DimOrder kept = memory_order(input);
+  kept.erase(std::remove_if(kept.begin(), kept.end(), [&](int64_t d) { return contains(dims, d); }),
+             kept.end());
+  if (std::is_sorted(kept.begin(), kept.end())) {
+    return launch(input, dims, ends);
+  }
+  const Shape shape = result_shape(input, dims, /*keepdim=*/true);
+  const auto reordered = [&](const Tensor& result) {
+    return result.defined() ? allocate_in_order(result.view_symint(shape), kept) : result;
+  };
+  EndList written;
+  for (const End& end : ends) {
+    written.push_back({end.is_minimum, reordered(end.values), reordered(end.indices)});
+  }
+  launch(input, dims, written);
+  for (size_t i = 0; i < ends.size(); ++i) {
+    ends[i].values.view_symint(shape).copy_(written[i].values);
+    if (ends[i].indices.defined()) {
+      ends[i].indices.view_symint(shape).copy_(written[i].indices);
+    }
+  }
+}
+
+void reduce(const Tensor& input, const Dims& dims, c10::ArrayRef<End> ends);
+
+EndList reduce_keeping_dims(const Tensor& input, const Dims& dims, Ends which, bool indexed) {
+  EndList ends = allocate_ends(input, result_shape(input, dims, /*keepdim=*/true), which, indexed);
+  reduce(input, dims, ends);
+  return ends;
+}
+
+// Chooses among the winners along `run`: of those with the best value, the one whose index over
+// all of `dims` is least. Indices are compared as float64, which holds them exactly.
+void choose_winner(const Tensor& input, const Dims& dims, const Dims& run, const End& finalists,
+                   const End& end) {
+  Tensor indices = finalists.indices.mul(index_stride(input, dims, run.back()));
+  for (const int64_t dim : dims) {
+    if (!contains(run, dim)) {
+      const Tensor steps = at::arange(input.size(dim), indices.options());
+      indices.transpose(dim, -1).add_(steps, index_stride(input, dims, dim));
+    }
+  }
+  const Tensor& values = finalists.values;
+  const Tensor best = reduce_keeping_dims(values, dims, which_ends(end), false)[0].values;
+  const Tensor lost = values.ne(best).logical_and_(values.eq(values));
+  indices = indices.to(at::kDouble).masked_fill_(lost, INFINITY);
+  const Tensor first = reduce_keeping_dims(indices, dims, Ends::Min, false)[0].values;
+  end.indices.copy_(first.view(end.indices.sizes()));
+  // `best` could be the other zero.
+  const Tensor winners =
+      values.masked_fill(indices.ne(first), end.is_minimum ? INFINITY : -INFINITY);
+  reduce(winners, dims, End{end.is_minimum, end.values, {}});
+}
+
+void reduce(const Tensor& input, const Dims& dims, c10::ArrayRef<End> ends) {
+  const bool indexed = ends[0].indices.defined();
+  const Dims run = longest_run(input, dims, indexed);
+  const bool is_dense = input.is_non_overlapping_and_dense();
+  if (is_dense && length_of(input, run) == length_of(input, dims)) {
+    return reduce_run(input, dims, ends);
+  }
+  if (!is_dense || length_of(input, run) < kLeastStageLength) {
+    return launch(allocate_in_order(input, reduced_last(input.dim(), dims)).copy_(input), dims,
+                  ends);
+  }
+  const EndList finalists = reduce_keeping_dims(input, run, which_ends(ends), indexed);
+  for (size_t i = 0; i < ends.size(); ++i) {
+    if (indexed) {
+      choose_winner(input, dims, run, finalists[i], ends[i]);
+    } else {
+      reduce(finalists[i].values, dims, ends[i]);
+    }
+  }
+}
+
+void check_not_empty(const Checks& check, const Tensor& input, const Dims& dims, bool named) {
+  for (const int64_t dim : dims) {
+    if (!input.sym_size(dim).sym_ne(0).expect_true(__FILE__, __LINE__)) {
+      const std::string message =
+          c10::str(check.prefix(), "input must have at least one element to reduce, but dim ", dim,
+                   " of shape ", input.sym_sizes(), " is empty");
+      TORCH_CHECK_INDEX(!named, message);
+      TORCH_CHECK(false, message);
+    }
+  }
+}
+
+}  // namespace
+
+ExtremaResults run_extrema(const char* op, Ends which, bool indexed, const Tensor& input,
+                           at::OptionalIntArrayRef dim, bool keepdim) {
+  const Checks check(op);
+  check.dtype("input", input.scalar_type());
+  const Dims dims = check.dims("dim", dim, input.dim());
+  check_not_empty(check, input, dims, dim.has_value());
+
+  EndList ends = allocate_ends(input, result_shape(input, dims, keepdim), which, indexed);
+  if (!input.is_meta() && input.numel() > 0) {
+    reduce(input, dims, ends);
+  }
+  ExtremaResults results;
+  for (End& end : ends) {
+    results.push_back(std::move(end.values));
+    if (indexed) {
+      results.push_back(std::move(end.indices));
+    }
+  }
+  return results;
+}
+
+TORCH_LIBRARY_FRAGMENT(normops, library) {
+  for_each_extrema_op([&](auto op) { define<decltype(op)>(library); });
+}
+
+}  // namespace normops::ops

@@ -1,0 +1,215 @@
+#include "ops/group_norm.h"
+
+#include "ops/backend.h"
+#include "ops/layout.h"
+
+namespace normops::ops {
+namespace {
+
+Activation check_activation(const Checks& check, std::string_view name) {
+  constexpr std::pair<std::string_view, Activation> kActivations[] = {
+      {"none", Activation::None},
+      {"silu", Activation::Silu},
+      {"gelu", Activation::Gelu},
+      {"gelu_tanh", Activation::GeluTanh}};
+  for (const auto& [known, activation] : kActivations) {
+    if (name == known) {
+      return activation;
+    }
+  }
+  TORCH_CHECK(false, check.prefix(),
+              "activation must be 'none', 'silu', 'gelu' or 'gelu_tanh', but got '", name, "'");
+}
+
+Tensor check_parameter(const Checks& check, const char* name, const OptionalTensor& parameter,
+                       const Tensor& input) {
+  if (!parameter.has_value() || !parameter->defined()) {
+    return {};
+  }
+  check.shape(name, *parameter, {input.sym_size(1)});
+  const at::ScalarType dtype = parameter->scalar_type();
+  TORCH_CHECK(dtype == input.scalar_type() || dtype == at::kFloat, check.prefix(), name,
+              " must have the input's dtype (", dtype_name(input.scalar_type()),
+              ") or float32, but got ", dtype_name(dtype));
+  check.same_device(name, *parameter, "input", input);
+  return *parameter;
+}
+
+// With one pixel, the tensor fits both layouts. As channels-last, its lanes are full.
+bool channels_are_last(const Tensor& tensor) { return tensor.size(1) > 1 && tensor.stride(1) == 1; }
+
+Tensor contiguous_if_defined(const Tensor& tensor) {
+  return tensor.defined() ? tensor.contiguous() : tensor;
+}
+
+DType dtype_of(const Tensor& tensor) {
+  return tensor.defined() ? kernel_dtype(tensor.scalar_type()) : DType::Float32;
+}
+
+// Keeps the buffers of a GroupNormProblem alive.
+class Problem {
+ public:
+  explicit Problem(const GroupNormCall& call)
+      : call_(call),
+        weight_(contiguous_if_defined(call.weight)),
+        bias_(contiguous_if_defined(call.bias)) {}
+
+  GroupNormProblem get() const {
+    const Tensor& input = call_.input;
+    const int64_t samples = input.size(0);
+    const int64_t channels = input.size(1);
+    return {{samples, channels, input.numel() / (samples * channels), call_.groups,
+             channels_are_last(input)},
+            dtype_of(input),
+            call_.activation,
+            call_.eps,
+            data_of(input),
+            {data_of(weight_), dtype_of(weight_)},
+            {data_of(bias_), dtype_of(bias_)}};
+  }
+
+ private:
+  const GroupNormCall& call_;
+  Tensor weight_, bias_;
+};
+
+// `result` itself if kernels can write it, or else a contiguous stand-in.
+Tensor writable_for(const Tensor& result) {
+  return has_group_layout(result) ? result
+                                  : allocate(result.sym_sizes(), result.scalar_type(), result);
+}
+
+}  // namespace
+
+GroupNormCall GroupNormCall::checked(const Checks& check, const Tensor& input, int64_t num_groups,
+                                     const OptionalTensor& weight, const OptionalTensor& bias,
+                                     double eps, std::string_view activation) {
+  check.dtype("input", input.scalar_type());
+  TORCH_CHECK(input.dim() >= 2, check.prefix(), "input must have shape [N, C, *], but got ",
+              input.sym_sizes());
+  TORCH_CHECK(
+      num_groups > 0 && (input.sym_size(1) % num_groups).sym_eq(0).expect_true(__FILE__, __LINE__),
+      check.prefix(), "num_groups must be positive and divide the ", input.sym_size(1),
+      " channels of the input, but got ", num_groups);
+  check.eps(eps);
+  return {input,
+          check_parameter(check, "weight", weight, input),
+          check_parameter(check, "bias", bias, input),
+          num_groups,
+          eps,
+          check_activation(check, activation)};
+}
+
+GroupStatistics GroupStatistics::allocate_for(const GroupNormCall& call) {
+  const auto one = [&] {
+    const Tensor statistic =
+        allocate(call.statistics_shape(), compute_dtype(call.input.scalar_type()), call.input);
+    // No kernel runs on empty groups, whose mean is 0 / 0.
+    return !statistic.is_meta() && call.input.numel() == 0 ? statistic.fill_(NAN) : statistic;
+  };
+  return {one(), one()};
+}
+
+// Samples outermost, and channels next or innermost. The order of the other dims does not matter.
+bool has_group_layout(const Tensor& tensor) {
+  const int64_t sample = tensor.numel() / tensor.size(0);
+  return tensor.is_non_overlapping_and_dense() &&
+         (tensor.size(0) == 1 || tensor.stride(0) == sample) &&
+         (tensor.size(1) == 1 || tensor.stride(1) == 1 ||
+          tensor.stride(1) == sample / tensor.size(1));
+}
+
+void launch_group_norm(const GroupNormCall& call, const Tensor& output,
+                       const GroupStatistics& statistics) {
+  // Taken first: writing to a copy-on-write tensor moves its data, and it may be the input.
+  void* output_data = mutable_data_of(output);
+  kernels_for(call.input)
+      .group_norm({Problem(call).get(), output_data, mutable_data_of(statistics.mean),
+                   mutable_data_of(statistics.variance), statistics.given});
+}
+
+ThreeTensors GroupNorm::run(const Tensor& input, int64_t num_groups, const OptionalTensor& weight,
+                            const OptionalTensor& bias, double eps, std::string_view activation) {
+  GroupNormCall call =
+      GroupNormCall::checked(Checks(kName), input, num_groups, weight, bias, eps, activation);
+  const Tensor output = allocate_like(input, input.scalar_type());
+  const GroupStatistics statistics = GroupStatistics::allocate_for(call);
+  if (!input.is_meta() && input.numel() > 0) {
+    const Tensor target = writable_for(output);
+    call.input = laid_out_like(input, target);
+    launch_group_norm(call, target, statistics);
+    if (!target.is_same(output)) {
+      output.copy_(target);
+    }
+  }
+  return {output, statistics.mean, statistics.variance};
+}
+
+void GroupNormBackward::Incoming::check(const Checks& check, const GroupNormCall& call) const {
+  const Tensor& input = call.input;
+  check.companion("grad_output", grad_output, input.sym_sizes(), input.scalar_type(), "input",
+                  input);
+  const auto check_statistic = [&](const char* name, const Tensor& statistic) {
+    check.companion(name, statistic, call.statistics_shape(), compute_dtype(input.scalar_type()),
+                    "input", input);
+  };
+  check_statistic("mean", mean);
+  check_statistic("variance", variance);
+  if (grad_mean.defined()) {
+    check_statistic("grad_mean", grad_mean);
+  }
+  if (grad_variance.defined()) {
+    check_statistic("grad_variance", grad_variance);
+  }
+}
+
+ThreeTensors GroupNormBackward::run(const Tensor& grad_output, const OptionalTensor& grad_mean,
+                                    const OptionalTensor& grad_variance, const Tensor& mean,
+                                    const Tensor& variance, const Tensor& input, int64_t num_groups,
+                                    const OptionalTensor& weight, const OptionalTensor& bias,
+                                    double eps, std::string_view activation,
+                                    std::array<bool, 3> output_mask) {
+  const Checks check(kName);
+  GroupNormCall call =
+      GroupNormCall::checked(check, input, num_groups, weight, bias, eps, activation);
+  const Incoming incoming{grad_output, grad_mean.value_or(Tensor()),
+                          grad_variance.value_or(Tensor()), mean, variance};
+  incoming.check(check, call);
+
+  const auto parameter_grad = [&](const Tensor& parameter, bool wanted) {
+    if (!wanted || !parameter.defined()) {
+      return Tensor();
+    }
+    const Tensor grad = allocate(parameter.sym_sizes(), parameter.scalar_type(), parameter);
+    return !input.is_meta() && input.numel() == 0 ? grad.zero_() : grad;
+  };
+  const Tensor grad_input = output_mask[0] ? allocate_like(input, input.scalar_type()) : Tensor();
+  const Tensor grad_weight = parameter_grad(call.weight, output_mask[1]);
+  const Tensor grad_bias = parameter_grad(call.bias, output_mask[2]);
+  if (input.is_meta() || input.numel() == 0) {
+    return {grad_input, grad_weight, grad_bias};
+  }
+
+  const Tensor target = grad_input.defined() ? writable_for(grad_input) : Tensor();
+  call.input = has_group_layout(input) ? input : input.contiguous();
+  kernels_for(input).group_norm_backward({Problem(call).get(),
+                                          data_of(mean.contiguous()),
+                                          data_of(variance.contiguous()),
+                                          data_of(laid_out_like(grad_output, call.input)),
+                                          data_of(contiguous_if_defined(incoming.grad_mean)),
+                                          data_of(contiguous_if_defined(incoming.grad_variance)),
+                                          mutable_data_of(target),
+                                          {mutable_data_of(grad_weight), dtype_of(grad_weight)},
+                                          {mutable_data_of(grad_bias), dtype_of(grad_bias)}});
+  if (!target.is_same(grad_input)) {
+    grad_input.copy_(target);
+  }
+  return {grad_input, grad_weight, grad_bias};
+}
+
+TORCH_LIBRARY_FRAGMENT(normops, library) {
+  define<GroupNorm>(library);
+  define<GroupNormBackward>(library);
+}
+
+}  // namespace normops::ops

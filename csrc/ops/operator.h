@@ -1,0 +1,37 @@
+// An operator is a struct with a name, a schema, and one function `run` for every device.
+//
+// `run` checks the arguments and allocates the results using only symbolic sizes, and returns
+// there if the tensors are meta or fake. So the fake kernel is the real one, errors and strides
+// included.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <string>
+
+namespace normops {
+
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+template <class Op>
+void define(torch::Library& library) {
+  library.def((std::string(Op::kName) + Op::kSchema).c_str(), {at::Tag::pt2_compliant_tag});
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::Meta}) {
+    library.impl(Op::kName, torch::dispatch(key, TORCH_FN(Op::run)));
+  }
+}
+
+// The operator as the dispatcher knows it: `handle<Op>().call(...)`.
+template <class Op>
+const auto& handle() {
+  static const auto typed =
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow((std::string("normops::") + Op::kName).c_str(), "")
+          .template typed<decltype(Op::run)>();
+  return typed;
+}
+
+}  // namespace normops

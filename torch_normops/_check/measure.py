@@ -1,0 +1,78 @@
+"""Checks workloads, times them beside stock PyTorch, and prints the table."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from torch_normops._check.workloads import Workload
+from torch_normops._fallback import NO_CUDA, strict
+from torch_normops._library import BUILT_FOR_TORCH, ops
+
+_ROUNDS = 15
+
+
+@dataclass(frozen=True)
+class Measurement:
+    workload: Workload
+    error: float  # as a share of the promised bound
+    ours: float  # seconds
+    stock: float
+
+    @property
+    def is_right(self) -> bool:
+        return self.error <= 1
+
+    @property
+    def speedup(self) -> float:
+        return self.stock / self.ours
+
+
+def describe_build() -> str:
+    return (
+        f"torch            {torch.__version__} (built against {BUILT_FOR_TORCH})\n"
+        f"instruction set  {ops._cpu_instruction_set()}\n"
+        f"threads          {torch.get_num_threads()}\n"
+        f"CUDA             no: {NO_CUDA}"
+    )
+
+
+def _seconds_per_call(call: Callable[[], object], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return (time.perf_counter() - start) / calls
+
+
+def time_interleaved(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+    """The median time of each call. They take turns, so that all meet the same disturbances."""
+    turn = seconds / _ROUNDS / len(calls)
+    warm = [min(_seconds_per_call(call, 1) for _ in range(3)) for call in calls]
+    counts = [max(1, round(turn / once)) for once in warm]
+    rounds = [list(map(_seconds_per_call, calls, counts)) for _ in range(_ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def measure(workload: Workload, dtype: torch.dtype, seconds: float) -> Measurement:
+    contest = workload.contest(dtype)
+    with strict():
+        return Measurement(
+            workload, contest.error(), *time_interleaved([contest.ours, contest.stock], seconds)
+        )
+
+
+def report(workloads: Iterable[Workload], dtype: torch.dtype, seconds: float) -> list[Measurement]:
+    """Prints a row as each workload is done, taking about ``seconds`` to time it."""
+    row = "{:<26}{:<16}{:>10}{:>10}{:>9}{:>13}  {}".format
+    title = f"cpu, {str(dtype).removeprefix('torch.')}"
+    print(row(title, "shape", "ours, us", "torch, us", "speedup", "error/bound", "").rstrip())
+    results = []
+    for workload in workloads:
+        result = measure(workload, dtype, seconds)
+        results.append(result)
+        times = f"{result.ours * 1e6:.1f}", f"{result.stock * 1e6:.1f}", f"{result.speedup:.2f}x"
+        verdict = f"{result.error:.2f}", "ok" if result.is_right else "WRONG"
+        print(row(workload.name, "x".join(map(str, workload.shape)), *times, *verdict), flush=True)
+    return results

@@ -1,0 +1,79 @@
+"""Decides what has a kernel, and what happens to the rest."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+KERNEL_DEVICES = ("cpu", "meta")
+NO_CUDA = "this release of torch_normops has no CUDA kernels"
+
+
+class _Mode(threading.local):
+    strict = False
+
+
+_mode = _Mode()
+_warned_of_cuda = False
+
+
+@contextmanager
+def strict() -> Iterator[None]:
+    """Makes a call that has no kernel raise ``NotImplementedError`` instead of falling back.
+
+    It applies to the current thread, and can be nested.
+
+    >>> with torch_normops.strict():
+    ...     torch_normops.functional.amax(torch.tensor([1, 2]))
+    Traceback (most recent call last):
+    NotImplementedError: torch_normops: amax has no kernel for dtype torch.int64, ...
+    """
+    previous, _mode.strict = _mode.strict, True
+    try:
+        yield
+    finally:
+        _mode.strict = previous
+
+
+def allow_fallback(function: str, reason: str) -> None:
+    """Raises under ``strict()``. ``reason`` completes "has no kernel for"."""
+    if _mode.strict:
+        raise NotImplementedError(
+            f"torch_normops: {function} has no kernel for {reason}, and strict() forbids a fallback"
+        )
+
+
+def device_falls_back(function: str, device: torch.device) -> bool:
+    """Whether the device has no kernels. Raises instead under ``strict()``."""
+    global _warned_of_cuda
+    if device.type in KERNEL_DEVICES:
+        return False
+    allow_fallback(function, f"device {device.type}")
+    if device.type == "cuda" and not torch.compiler.is_compiling() and not _warned_of_cuda:
+        _warned_of_cuda = True
+        warnings.warn(f"CUDA tensors take a fallback, because {NO_CUDA}", stacklevel=4)
+    return True
+
+
+def falls_back(function: str, input: Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Whether ``input``, cast to ``dtype``, has no kernel. Raises instead under ``strict()``."""
+    if not isinstance(input, Tensor):
+        reason = f"an input of type {type(input).__name__}"
+    elif input.is_nested or input.layout != torch.strided:
+        reason = "sparse or nested tensors"
+    elif input.dtype not in KERNEL_DTYPES and (dtype is None or not _is_integer(input)):
+        reason = f"dtype {input.dtype}"
+    elif dtype is not None and dtype not in KERNEL_DTYPES:
+        reason = f"dtype {dtype}"
+    else:
+        return not input.is_cpu and device_falls_back(function, input.device)
+    allow_fallback(function, reason)
+    return True
+
+
+def _is_integer(input: Tensor) -> bool:
+    return not (input.is_floating_point() or input.is_complex() or input.is_quantized)

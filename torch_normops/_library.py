@@ -1,0 +1,42 @@
+"""Loads the compiled operators, once it is clear that they were built for this torch."""
+
+import json
+from pathlib import Path
+
+import torch
+
+_REBUILD = (
+    "Rebuild it from its source directory, against the torch in use:\n"
+    "    pip install --no-build-isolation --no-cache-dir --no-deps --force-reinstall .\n"
+    "In a development checkout, run `make build`."
+)
+
+
+def _release(version: str) -> str:
+    """Drops the local part: 2.13.0+cpu and 2.13.0+cu130 have the same C++ interface."""
+    return version.partition("+")[0]
+
+
+def _load(package: Path) -> str:
+    """Returns the version of the torch that the library was built against."""
+    try:
+        record = json.loads((package / "_build.json").read_text())
+        built_for, library = str(record["torch"]), package / record["library"]
+    except (OSError, ValueError, KeyError) as error:
+        raise ImportError(f"torch_normops in {package} has not been built. {_REBUILD}") from error
+    # Checked first, because a library for another release may load and then misbehave.
+    if _release(built_for) != _release(torch.__version__):
+        raise ImportError(
+            f"torch_normops was built for torch {built_for}, "
+            f"but this is torch {torch.__version__}. {_REBUILD}"
+        )
+    try:
+        torch.ops.load_library(str(library))  # type: ignore[no-untyped-call]
+    except OSError as error:
+        reason = error.__cause__ or error
+        raise ImportError(f"torch_normops could not be loaded: {reason}. {_REBUILD}") from error
+    return built_for
+
+
+BUILT_FOR_TORCH = _load(Path(__file__).parent)
+ops = torch.ops.normops

@@ -1,0 +1,35 @@
+"""Drop-ins for functions of ``torch`` and ``torch.nn.functional``.
+
+What has no kernel goes to stock PyTorch, or raises inside ``torch_normops.strict()``.
+"""
+
+from torch_normops.functional._extrema import (
+    MinMax,
+    amax,
+    amin,
+    aminmax,
+    argmax,
+    argmin,
+    max,
+    min,
+    minmax,
+)
+from torch_normops.functional._group_norm import group_norm
+from torch_normops.functional._l2_normalize import normalize
+from torch_normops.functional._softmax import log_softmax, softmax
+
+__all__ = [
+    "MinMax",
+    "amax",
+    "amin",
+    "aminmax",
+    "argmax",
+    "argmin",
+    "group_norm",
+    "log_softmax",
+    "max",
+    "min",
+    "minmax",
+    "normalize",
+    "softmax",
+]

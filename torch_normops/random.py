@@ -1,0 +1,145 @@
+"""TensorFlow's stateless truncated normal, value for value."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_normops._fallback import device_falls_back
+from torch_normops._library import ops
+from torch_normops._philox import WORD_MASK, philox
+
+__all__ = ["key_counter", "truncated_normal", "truncated_normal_"]
+
+Integers = Sequence[int] | Tensor
+Device = torch.device | str | int | None
+
+_SEED_KEY = 0x02461E293EC8F720
+_CANN_DTYPES = {0: torch.float32, 1: torch.float16, 11: torch.float64, 27: torch.bfloat16}
+
+
+def key_counter(seed: Integers, device: Device = None) -> tuple[Tensor, Tensor]:
+    """The key and counter that TensorFlow derives from two integers, as int64 bit patterns.
+
+    >>> key_counter((1, 2))
+    (tensor([-8033011296201900102]), tensor([                  0, -616074917663951349]))
+    """
+    halves = [(word >> shift) & WORD_MASK for word in _words("seed", seed, 2) for shift in (0, 32)]
+    a, b, c, d = philox(_SEED_KEY, halves)
+    return _as_tensor([a + (b << 32)], device), _as_tensor([0, c + (d << 32)], device)
+
+
+def truncated_normal(
+    shape: Integers,
+    seed: Integers | None = None,
+    mean: float = 0.0,
+    std: float = 1.0,
+    *,
+    key: int | Integers | None = None,
+    counter: int | Integers | None = None,
+    dtype: torch.dtype | int | None = None,
+    device: Device = None,
+) -> Tensor:
+    """``tf.random.stateless_truncated_normal``: normal values within two ``std`` of ``mean``.
+
+    Pass either ``seed``, or both ``key`` and ``counter``. A counter that is one integer has 128
+    bits. ``dtype`` also takes the Ascend CANN codes 0, 1, 11 and 27. The result lies on
+    ``device``, or else where a tensor ``key`` does, or else on the default device.
+
+    >>> truncated_normal([3], key=0, counter=0)
+    tensor([-1.3544,  0.7045,  0.0367])
+    """
+    if device is None:
+        device = key.device if isinstance(key, Tensor) else torch.get_default_device()
+    device = torch.device(device)
+    # PyTorch has no such stream to fall back to, so other devices get a copy of the CPU's.
+    source = torch.device("cpu") if device_falls_back("truncated_normal", device) else device
+
+    if seed is not None and key is None and counter is None:
+        key, counter = key_counter(seed, source)
+    elif seed is None and key is not None and counter is not None:
+        key, counter = _operand("key", key, 1, source), _operand("counter", counter, 2, source)
+    else:
+        raise ValueError("truncated_normal: pass either seed, or both key and counter")
+    output: Tensor = ops.stateless_truncated_normal.default(
+        _as_list("shape", shape), key, counter, 1, _torch_dtype(dtype), mean=mean, std=std
+    )
+    return output.to(device)
+
+
+def truncated_normal_(
+    tensor: Tensor,
+    mean: float = 0.0,
+    std: float = 1.0,
+    *,
+    seed: Integers | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Fills a tensor or parameter in logical order, and returns it.
+
+    Without a seed, one is drawn from ``generator`` or PyTorch's default one. Values are cut at two
+    ``std`` from ``mean``, whereas ``torch.nn.init.trunc_normal_`` cuts at absolute bounds.
+
+    >>> truncated_normal_(torch.empty(2), std=0.02, seed=(1, 2)).abs().max() < 0.04
+    tensor(True)
+    """
+    if seed is None:
+        where = "cpu" if generator is None else generator.device
+        seed = torch.randint(2**63 - 1, (2,), generator=generator, device=where)
+    elif generator is not None:
+        raise ValueError("truncated_normal_: pass either seed or generator, but got both")
+    values = truncated_normal(
+        tensor.shape, seed, mean, std, dtype=tensor.dtype, device=tensor.device
+    )
+    with torch.no_grad():
+        return tensor.copy_(values)
+
+
+def _torch_dtype(dtype: torch.dtype | int | None) -> torch.dtype | None:
+    if dtype is None or isinstance(dtype, torch.dtype):
+        return dtype
+    if dtype not in _CANN_DTYPES:
+        raise ValueError(
+            f"dtype must be a torch.dtype or one of the codes {_CANN_DTYPES}, but got {dtype!r}"
+        )
+    return _CANN_DTYPES[dtype]
+
+
+def _as_list(name: str, values: Integers) -> list[int]:
+    if not isinstance(values, Tensor):
+        try:
+            return list(values)
+        except TypeError:
+            raise TypeError(f"{name} must be a sequence of integers, but got {values!r}") from None
+    if values.dim() != 1 or values.dtype not in (torch.int32, torch.int64, torch.uint64):
+        raise TypeError(
+            f"{name} must be a 1-D tensor of 32-bit or 64-bit integers, "
+            f"but got {values.dtype} of shape {list(values.shape)}"
+        )
+    return values.tolist()
+
+
+def _words(name: str, values: Integers, count: int) -> list[int]:
+    """Checks ``count`` integers of 64 bits each, signed or unsigned."""
+    items = _as_list(name, values)
+    try:
+        words = [operator.index(item) for item in items]
+    except TypeError:
+        raise TypeError(f"{name} must hold integers, but got {items}") from None
+    if len(words) != count or not all(-(2**63) <= word < 2**64 for word in words):
+        raise ValueError(f"{name} must be {count} integer(s) of 64 bits each, but got {words}")
+    return words
+
+
+def _as_tensor(words: list[int], device: Device) -> Tensor:
+    signed = [(word + 2**63) % 2**64 - 2**63 for word in words]
+    return torch.tensor(signed, dtype=torch.int64, device=device)
+
+
+def _operand(name: str, value: int | Integers, count: int, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(device)
+    if isinstance(value, int):
+        value = [value] if count == 1 else [value % 2**64, value >> 64]
+    return _as_tensor(_words(name, value, count), device)
