@@ -38,7 +38,9 @@ def main() -> int:
     options = parser.parse_args()
     known = {name for workload in workloads for name in (workload.name, workload.op)}
     if unknown := set(options.names) - known:
-        parser.error(f"unknown {', '.join(sorted(unknown))}; choose from {', '.join(sorted(known))}")
+        parser.error(
+            f"unknown {', '.join(sorted(unknown))}; choose from {', '.join(sorted(known))}"
+        )
     chosen = [w for w in workloads if {w.name, w.op} & set(options.names or known)]
 
     print(describe_build(), end="\n\n")

@@ -20,7 +20,12 @@ class GroupNorm(torch.nn.GroupNorm):
     """
 
     def __init__(
-        self, num_groups: int, num_channels: int, *args: Any, activation: str = "none", **kwargs: Any
+        self,
+        num_groups: int,
+        num_channels: int,
+        *args: Any,
+        activation: str = "none",
+        **kwargs: Any,
     ) -> None:
         check_activation(activation)
         super().__init__(num_groups, num_channels, *args, **kwargs)

@@ -10,6 +10,8 @@ namespace normops {
 // A row-major [outer, reduced, inner] array, reduced along the middle. No extent is zero.
 struct Geometry {
   int64_t outer, reduced, inner;
+
+  NORMOPS_INLINE int64_t elements() const { return outer * reduced * inner; }
 };
 
 // Row-major [samples, channels, pixels], or [samples, pixels, channels] when channels are last.
@@ -17,6 +19,7 @@ struct GroupGeometry {
   int64_t samples, channels, pixels, groups;
   bool channels_last;
 
+  NORMOPS_INLINE int64_t elements() const { return samples * channels * pixels; }
   NORMOPS_INLINE int64_t channels_per_group() const { return channels / groups; }
 };
 

@@ -3,6 +3,12 @@
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include <fstream>
+
 #include "core/geometry.h"
 
 namespace normops::cpu {
@@ -11,6 +17,13 @@ namespace {
 // Waking a second thread costs about as much as one thread takes over this many elements.
 constexpr int64_t kElementsPerThread = 16384;
 constexpr int64_t kCacheLine = 64;
+
+// 0 if unknown. sysconf will not do: on AMD it adds up caches that a core cannot reach.
+size_t last_level_cache_bytes() {
+  size_t kilobytes = 0;
+  std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kilobytes;
+  return kilobytes * 1024;
+}
 
 // Whole units are kept on one thread unless that leaves more than an eighth of the time idle.
 bool should_split_units(const Workload& work) {
@@ -74,17 +87,42 @@ void run_split_units(const Workload& work, const Phases& phases) {
 void parallel_for(int64_t count, int64_t item_elements,
                   c10::function_ref<void(int64_t, int64_t)> body) {
   const int64_t grain = divide_up(kElementsPerThread, std::max<int64_t>(item_elements, 1));
-  at::parallel_for(0, count, grain, body);
+  at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) {
+    body(begin, end);
+#ifdef __x86_64__
+    __builtin_ia32_sfence();  // streaming stores are not ordered like others
+#endif
+  });
 }
 
 struct Scratch::Owner {
   c10::DataPtr memory;
 };
 
-Scratch::Scratch(size_t bytes)
-    : owner_(new Owner{c10::GetCPUAllocator()->allocate(bytes)}), data_(owner_->memory.get()) {}
+Scratch::Scratch(size_t bytes) {
+  if (bytes > sizeof small_) {
+    owner_ = std::make_unique<Owner>(Owner{c10::GetCPUAllocator()->allocate(bytes)});
+    data_ = owner_->memory.get();
+  }
+}
 
 Scratch::~Scratch() = default;
+
+bool outgrows_cache(size_t bytes) {
+  // A quarter, since the source and other cores' data need room there too.
+  static const size_t limit = last_level_cache_bytes() / 4;
+  return limit > 0 && bytes >= limit;
+}
+
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePage = size_t{2} << 20;
+  constexpr size_t kLeast = size_t{32} << 20;  // glibc recycles smaller blocks
+  if (bytes >= kLeast && std::align(kHugePage, kHugePage, data, bytes) != nullptr) {
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // only a hint: it may fail
+  }
+#endif
+}
 
 void run_phases(const Workload& work, const Phases& phases) {
   if (should_split_units(work)) {

@@ -15,7 +15,7 @@ namespace normops::cpu {
 void parallel_for(int64_t count, int64_t item_elements,
                   c10::function_ref<void(int64_t, int64_t)> body);
 
-// Uninitialized memory from PyTorch's allocator, aligned for any vector.
+// Uninitialized memory, aligned for any vector: from PyTorch's allocator, or if small the stack.
 class Scratch {
  public:
   explicit Scratch(size_t bytes);
@@ -30,9 +30,18 @@ class Scratch {
 
  private:
   struct Owner;
+  alignas(64) std::byte small_[16384];
   std::unique_ptr<Owner> owner_;
-  void* data_;
+  void* data_ = small_;
 };
+
+// Whether a result is so large that it is best written with streaming stores. They save reading
+// each line first, a quarter to a half of the time, but leave nothing in cache for the next op.
+bool outgrows_cache(size_t bytes);
+
+// For a result that is about to be written in full. Fresh memory otherwise takes a page fault
+// every 4 KB, which costs several times as much as the kernel.
+void advise_huge_pages(void* data, size_t bytes);
 
 // Independent units of work (a row, a tile of columns, a group), each cut into the same chunks.
 struct Workload {

@@ -4,11 +4,21 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
+#include "cpu/runtime.h"
 #include "ops/backend.h"
 
 namespace normops {
 
 using at::Tensor;
+
+namespace {
+
+Tensor with_huge_pages(Tensor fresh) {
+  cpu::advise_huge_pages(fresh.mutable_data_ptr(), fresh.nbytes());
+  return fresh;
+}
+
+}  // namespace
 
 DimOrder memory_order(const Tensor& tensor) {
   const at::IntArrayRef sizes = tensor.sizes();
@@ -53,7 +63,7 @@ std::optional<Geometry> geometry_of(const Tensor& dense, const Dims& reduced) {
 // On the CPU, both skip the dispatcher, which costs as much as a small kernel.
 Tensor allocate(c10::SymIntArrayRef sizes, at::ScalarType dtype, const Tensor& like) {
   if (like.is_cpu()) {
-    return at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype);
+    return with_huge_pages(at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype));
   }
   return at::empty_symint(sizes, like.options().dtype(dtype));
 }
@@ -63,7 +73,7 @@ Tensor allocate_like(const Tensor& input, at::ScalarType dtype) {
     return allocate(input.sym_sizes(), dtype, input);
   }
   if (input.is_cpu()) {
-    return at::detail::empty_strided_cpu(input.sizes(), input.strides(), dtype);
+    return with_huge_pages(at::detail::empty_strided_cpu(input.sizes(), input.strides(), dtype));
   }
   return at::empty_strided_symint(input.sym_sizes(), input.sym_strides(),
                                   input.options().dtype(dtype));

@@ -30,4 +30,12 @@ NORMOPS_INLINE ExpSum<V> merge(ExpSum<V> a, ExpSum<V> b) {
   return {leader.maximum, multiply_add(other.sum(), weight, leader.rest)};
 }
 
+// For the backward pass. An output y that was rounded to 16 bits no longer sums to 1, and dividing
+// sum(y * grad) by what it does sum to keeps the gradient within 2 ulp. Every y of a long float16
+// row may have underflowed to 0.
+template <class V>
+NORMOPS_INLINE V renormalized(V dot, V total) {
+  return total == V{} ? dot : dot / total;
+}
+
 }  // namespace normops

@@ -19,7 +19,9 @@ class GroupNorm {
         geometry_(args.problem.geometry),
         tiling_(geometry_),
         parameters_(args.problem),
-        io_{static_cast<const T*>(args.problem.input), nullptr, static_cast<T*>(args.output)} {}
+        io_{static_cast<const T*>(args.problem.input), nullptr, static_cast<T*>(args.output),
+            args.output != args.problem.input && outgrows_cache(geometry_.elements() * sizeof(T))} {
+  }
 
   void run() const {
     const auto fold = [&](int64_t unit, int64_t index, void* workspace) {
@@ -36,8 +38,8 @@ class GroupNorm {
         normalize<activation.value>(tiling_.chunk(unit, index), norms_of(unit, workspace));
       });
     };
-    const size_t bytes = moment_count() * sizeof(Moments<double>) +  //
-                         2 * tiling_.unit_channels() * sizeof(S);
+    const size_t bytes = 2 * tiling_.unit_channels() * sizeof(S) +
+                         tiling_.chunks() * tiling_.unit_groups() * sizeof(Moments<double>);
     run_phases(tiling_.workload(geometry_.samples, bytes),
                {nullptr, args_.statistics_given ? nullptr : ChunkPhase(fold), finish,
                 args_.output == nullptr ? nullptr : ChunkPhase(apply)});
@@ -47,16 +49,15 @@ class GroupNorm {
   using S = Compute<T>;
   using V = Vector<S>;
 
-  // The workspace holds moments by chunk and group, then the unit's statistics by channel.
+  // The workspace holds the unit's statistics by channel, then moments by chunk and group.
   // Moments are merged in double, where rounding the chunks' means cannot add to the variance.
-  int64_t moment_count() const { return tiling_.chunks() * tiling_.unit_groups(); }
-
   Moments<double>* moments_of(void* workspace, int64_t chunk) const {
-    return static_cast<Moments<double>*>(workspace) + chunk * tiling_.unit_groups();
+    S* after_norms = static_cast<S*>(workspace) + 2 * tiling_.unit_channels();
+    return reinterpret_cast<Moments<double>*>(after_norms) + chunk * tiling_.unit_groups();
   }
 
   ChannelNorms<S> norms_of(int64_t unit, void* workspace) const {
-    auto* values = reinterpret_cast<S*>(moments_of(workspace, tiling_.chunks()));
+    auto* values = static_cast<S*>(workspace);
     const int64_t first = tiling_.first_channel(unit);
     return {values, values + tiling_.unit_channels(), parameters_.weight() + first,
             parameters_.bias() + first};
@@ -145,8 +146,8 @@ class GroupNorm {
     const Buffers<T> io = io_;
     tiling_.for_each_slice(chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
       const LaneNorms<V> lane(norms, channels);
-      slice.for_each([&](Position at) NORMOPS_BODY {
-        io.write(at, activate<kActivation>(lane.affine(io.source_at(at))));
+      write_slice(slice, io, [&](Position at) NORMOPS_BODY {
+        return activate<kActivation>(lane.affine(io.source_at(at)));
       });
     });
   }

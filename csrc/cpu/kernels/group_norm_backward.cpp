@@ -25,7 +25,7 @@ class GroupNormBackward {
         tiling_(geometry_),
         parameters_(args.problem),
         io_{static_cast<const T*>(args.problem.input), static_cast<const T*>(args.grad_output),
-            static_cast<T*>(args.grad_input)} {}
+            static_cast<T*>(args.grad_input), outgrows_cache(geometry_.elements() * sizeof(T))} {}
 
   void run() const {
     const int64_t channels = geometry_.channels;
@@ -158,18 +158,17 @@ class GroupNormBackward {
     const ChannelNorms<S> norms = norms_of(unit, workspace);
     const S* slopes = row(workspace, kSlope);
     const S* offsets = row(workspace, kOffset);
-    const auto write_slice = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+    const auto write = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
       const LaneNorms<V> lane(norms, channels);
       const V slope = channels.read(slopes);
       const V offset = channels.read(offsets);
-      slice.for_each([&](Position at) NORMOPS_BODY {
+      write_slice(slice, io, [&](Position at) NORMOPS_BODY {
         const V x = io.source_at(at);
         const V g = activation_backward<kActivation>(io.grad_at(at), lane.affine(x));
-        io.write(at,
-                 multiply_add(g, lane.scale, multiply_add(lane.standardized(x), slope, offset)));
+        return multiply_add(g, lane.scale, multiply_add(lane.standardized(x), slope, offset));
       });
     };
-    tiling_.for_each_slice(tiling_.chunk(unit, index), write_slice);
+    tiling_.for_each_slice(tiling_.chunk(unit, index), write);
   }
 
   void write_parameter_grad(ChannelVector<void> grad, const Totals* totals,

@@ -28,6 +28,7 @@ struct Softmax : MapOp {
     const V maximum = maximum_of(slice, io);
     const V shift = finite_shift(maximum);
     const auto absorb = [&](Sum<V> sum, Position at) NORMOPS_BODY {
+      io.prefetch_source(at, slice.ahead());
       return merge(sum, {exp_nonpositive(io.source_at(at) - shift)});
     };
     return {maximum, slice.reduce(Sum<V>{}, absorb).total - 1};
@@ -46,6 +47,8 @@ struct Softmax : MapOp {
     V powers[kRowSteps];
     const V maximum = maximum_of(slice, io);
     const auto absorb = [&](Sum<V> sum, Position at) NORMOPS_BODY {
+      io.prefetch_source(at, slice.ahead());
+      io.prefetch_result(at, 0);
       powers[at.step] = exp_nonpositive(io.source_at(at) - maximum);
       return merge(sum, {powers[at.step]});
     };
@@ -67,6 +70,7 @@ struct LogSoftmax : MapOp {
     const V shift = finite_shift(maximum);
     // The maxima are counted apart from the terms that they would swamp.
     const auto absorb = [&](SumPair<V> sums, Position at) NORMOPS_BODY {
+      io.prefetch_source(at, slice.ahead());
       const V gap = io.source_at(at) - shift;
       return SumPair<V>{gap == 0 ? sums.first + 1 : sums.first,
                         gap == 0 ? sums.second : sums.second + exp_nonpositive(gap)};

@@ -103,6 +103,35 @@ NORMOPS_INLINE void store(T* to, VectorFor<T> x, int lanes = kWidth<VectorFor<T>
   }
 }
 
+template <class T>
+NORMOPS_INLINE int lanes_past_alignment(const T* address) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(address) % sizeof(Stored<T>) / sizeof(T));
+}
+
+// An aligned store that bypasses the cache where the CPU can. parallel_for ends with the fence.
+template <class T>
+NORMOPS_INLINE void stream(T* to, VectorFor<T> x) {
+#ifdef NORMOPS_X86
+  const Stored<T> stored = narrow<T>(x);
+  if constexpr (sizeof stored == sizeof x) {
+    return NORMOPS_X86(stream_ps)(reinterpret_cast<float*>(to), reinterpret<Floats>(stored));
+  }
+#endif
+#ifdef __AVX512F__
+  if constexpr (sizeof stored == 32) {
+    return _mm256_stream_si256(reinterpret_cast<__m256i*>(to), reinterpret<__m256i>(stored));
+  }
+#endif
+  store(to, x);
+}
+
+// The element may lie past the end of the buffer: a prefetch never faults.
+template <class T>
+NORMOPS_INLINE void prefetch(const T* buffer, int64_t element) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(buffer) + element * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+}
+
 // How many lanes the `remaining` elements fill.
 template <class V>
 NORMOPS_INLINE int lanes_for(int64_t remaining) {

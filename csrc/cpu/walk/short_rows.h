@@ -10,17 +10,16 @@ namespace normops::cpu::NORMOPS_ISA {
 // Up to this many elements in a sample, transposing costs less than merging across lanes.
 inline constexpr int64_t kShortSample = 48;
 
-// Element i of each of `samples` consecutive samples goes to columns[i].
+// Element i of each sample of a batch goes to columns[i]. Both directions move whole vectors, and
+// so touch up to one vector's worth of elements after the batch.
 template <class T>
-void gather_columns(VectorFor<T>* columns, const T* from, int samples, int64_t length) {
+void gather_columns(VectorFor<T>* columns, const T* from, int64_t length) {
   using V = VectorFor<T>;
   for (int64_t first = 0; first < length; first += kWidth<V>) {
     V square[kWidth<V>];
 #pragma GCC unroll 16
     for (int sample = 0; sample < kWidth<V>; ++sample) {
-      // A whole vector where there is one: the surplus lands in columns that nothing reads.
-      const int64_t offset = smaller(sample, samples - 1) * length + first;
-      square[sample] = load(from + offset, lanes_for<V>(samples * length - offset));
+      square[sample] = load(from + sample * length + first);
     }
     transpose(square);
 #pragma GCC unroll 16
@@ -31,7 +30,7 @@ void gather_columns(VectorFor<T>* columns, const T* from, int samples, int64_t l
 }
 
 template <class T>
-void scatter_columns(T* to, const VectorFor<T>* columns, int samples, int64_t length) {
+void scatter_columns(T* to, const VectorFor<T>* columns, int64_t length) {
   using V = VectorFor<T>;
   // The last columns go first, so that what a whole vector writes past its sample is overwritten.
   for (int64_t first = (length - 1) / kWidth<V> * kWidth<V>; first >= 0; first -= kWidth<V>) {
@@ -43,13 +42,41 @@ void scatter_columns(T* to, const VectorFor<T>* columns, int samples, int64_t le
     transpose(square);
 #pragma GCC unroll 16
     for (int sample = 0; sample < kWidth<V>; ++sample) {
-      const int64_t offset = sample * length + first;
-      if (sample < samples) {
-        store(to + offset, square[sample], lanes_for<V>(samples * length - offset));
-      }
+      store(to + sample * length + first, square[sample]);
     }
   }
 }
+
+// Batches at the end of a thread's range go through a padded copy. `left` is how many of the
+// thread's elements start at the batch.
+template <class V>
+struct Batch {
+  int64_t length, left;
+
+  bool has_room() const { return left >= (length + 1) * kWidth<V>; }
+  int64_t elements() const { return smaller(left, length * kWidth<V>); }
+
+  template <class T>
+  void gather(V* columns, const T* from) const {
+    if (has_room()) {
+      return gather_columns(columns, from, length);
+    }
+    T padded[(kShortSample + 1) * kWidth<V>];
+    std::memset(padded, 0, (length + 1) * kWidth<V> * sizeof(T));
+    std::memcpy(padded, from, elements() * sizeof(T));
+    gather_columns(columns, padded, length);
+  }
+
+  template <class T>
+  void scatter(T* to, const V* columns) const {
+    if (has_room()) {
+      return scatter_columns(to, columns, length);
+    }
+    T padded[(kShortSample + 1) * kWidth<V>];
+    scatter_columns(padded, columns, length);
+    std::memcpy(to, padded, elements() * sizeof(T));
+  }
+};
 
 template <class Op, class Io>
 void walk_short_rows(const Geometry geometry, const Io io, const Op& op) {
@@ -65,9 +92,10 @@ void walk_short_rows(const Geometry geometry, const Io io, const Op& op) {
                                 reinterpret_cast<S*>(source)};
     for (int64_t first = begin * kWidth<V>; first < end * kWidth<V>; first += kWidth<V>) {
       const int samples = lanes_for<V>(geometry.outer - first);
-      gather_columns(source, io.source + first * length, samples, length);
+      const Batch<V> batch{length, (smaller(end * kWidth<V>, geometry.outer) - first) * length};
+      batch.gather(source, io.source + first * length);
       if (io.grad != nullptr) {
-        gather_columns(grad, io.grad + first * length, samples, length);
+        batch.gather(grad, io.grad + first * length);
       }
       for (int64_t column = 0; column < geometry.inner; ++column) {
         const ColumnSlice<V> slice{column * kWidth<V>, geometry.inner * kWidth<V>, 0,
@@ -76,7 +104,7 @@ void walk_short_rows(const Geometry geometry, const Io io, const Op& op) {
                   {first * geometry.inner + column, geometry.inner, samples});
       }
       if constexpr (Op::kMaps) {
-        scatter_columns(io.result + first * length, source, samples, length);
+        batch.scatter(io.result + first * length, source);
       }
     }
   };

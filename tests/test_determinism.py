@@ -1,0 +1,43 @@
+"""The same bits at every thread count and alignment, and alone or in a batch."""
+
+import pytest
+import torch
+from support import at_odd_offset, channels_last, ops, shape_id, threads, with_gradients
+
+SHAPES = [(999, 12, 2), (67, 300, 1), (3, 40_002, 1), (3, 9000, 3), (3, 6, 5000), (3, 600, 100)]
+CALLS = {
+    "softmax": lambda x: ops.softmax(x, [1]),
+    "log_softmax": lambda x: ops.log_softmax(x, [1]),
+    "l2_normalize": lambda x: ops.l2_normalize(x, [1]),
+    "amax": lambda x: ops.amax(x, [1]),
+    "group_norm": lambda x: ops.group_norm(x, 3, activation="silu")[0],
+    "group_norm, channels last": lambda x: ops.group_norm(channels_last(x), 3)[0],
+}
+pytestmark = pytest.mark.kernel
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=shape_id)
+@pytest.mark.parametrize("name", CALLS)
+def test_threads_alignment_and_batch(name, shape):
+    call, x = CALLS[name], torch.randn(shape)
+    x[0] *= 1e-30  # sends a neighbour down any path for extreme values
+    grad = torch.randn_like(call(x))
+    expected = with_gradients(call, [x], grad)
+    for count in (1, 3, 8):
+        with threads(count):
+            ours = with_gradients(call, [at_odd_offset(x)], at_odd_offset(grad))
+        torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+    assert torch.equal(call(x[1:2]), expected[0][1:2])
+
+
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+@pytest.mark.parametrize("shape", [(1, 32, 9000), (300, 256, 3)], ids=shape_id)
+def test_parameter_gradients_at_any_thread_count(shape, layout):
+    inputs = [layout(torch.randn(shape)), torch.randn(shape[1]), torch.randn(shape[1])]
+    grad, results = torch.randn(shape), []
+    for count in (1, 2, 3, 8):
+        with threads(count):
+            results.append(
+                with_gradients(lambda x, w, b: ops.group_norm(x, 2, w, b)[0], inputs, grad)
+            )
+    torch.testing.assert_close(results, results[:1] * 4, rtol=0, atol=0)

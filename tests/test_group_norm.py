@@ -1,0 +1,164 @@
+import itertools
+
+import pytest
+import torch
+from support import (
+    assert_within,
+    channels_last,
+    check_group_norm,
+    largest_allocation,
+    ops,
+    result_strides,
+    shape_id,
+    views_like,
+)
+
+from torch_normops._check import reference
+
+ACTIVATIONS = ["none", "silu", "gelu", "gelu_tanh"]
+LAYOUTS = pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["planar", "last"])
+# Groups, then the input's shape.
+SHAPES = [
+    (1, 3, 1, 50),
+    (2, 5, 6),
+    (4, 3, 200),
+    (3, 2, 3, 7),
+    (1, 2, 2, 9001),
+    (2, 2, 6, 3000),
+    (5, 3, 15, 4, 5),
+    (4, 2, 16, 3, 5, 7),
+    (17, 2, 17, 65),
+    (32, 2, 320, 8, 8),
+    (3, 1, 51, 1030),
+    (1, 1, 40, 4097),
+    (8, 70, 512, 2),
+]
+
+
+def parameters(channels, dtype):
+    return torch.randn(channels).to(dtype), torch.randn(channels).to(dtype)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("case", SHAPES, ids=shape_id)
+def test_accuracy(case, layout, dtype, device):
+    groups, *shape = case
+    x = layout((2 * torch.randn(shape) + 1).to(dtype))
+    assert check_group_norm(x, groups)[0].stride() == x.stride()
+    check_group_norm(x, groups, *parameters(shape[1], dtype))
+
+
+@LAYOUTS
+@pytest.mark.parametrize("case", [(2, 2, 6, 3000), (3, 1, 51, 1030)], ids=shape_id)
+def test_accuracy_on_awkward_values(case, layout, dtype, device):
+    groups, *shape = case
+    noise = torch.randn(shape)
+    outlier = noise.index_fill(2, torch.tensor(0), 3000)
+    step = (torch.arange(shape[2]) % 128 < 32).expand(shape) * 100.1 + noise / 100
+    by_channel = noise + 100 * torch.randn(shape[1], 1)
+    for x in (noise + 10_000, noise * 1e-3, outlier, step, by_channel, torch.full(shape, 777.7)):
+        check_group_norm(layout(x.to(dtype)), groups)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("case", [(2, 3, 6, 50), (4, 2, 40, 9, 9)], ids=shape_id)
+def test_fused_activation(case, activation, layout, dtype, device):
+    groups, *shape = case
+    x = layout(torch.randn(shape).to(dtype))
+    check_group_norm(x, groups, *parameters(shape[1], dtype), activation=activation)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS[1:])
+def test_activation_keeps_its_relative_accuracy_in_the_tails(activation, device):
+    # A group of one element standardizes to 0, so the bias is the activation's input.
+    z = torch.cat([torch.linspace(-9, 9, 2001), torch.tensor([-1e10, -200, 200, 1e10])])
+    y = ops.group_norm(torch.zeros(1, len(z)), len(z), None, z, 1e-5, activation)[0][0]
+    z = z.double()
+    gates = {
+        "silu": z.sigmoid(),
+        "gelu": (-z / 2**0.5).erfc() / 2,
+        "gelu_tanh": (2 * (2 / torch.pi) ** 0.5 * (z + 0.044715 * z**3)).sigmoid(),
+    }
+    assert_within(y, z * gates[activation], 2e-5 * (z * gates[activation]).abs() + 1e-38)
+
+
+@pytest.mark.parametrize("kinds", [*itertools.product([None, "own", "float32"], repeat=2)], ids=str)
+def test_each_parameter_is_optional_and_may_be_float32(kinds, dtype, device):
+    weight, bias = (
+        kind and torch.randn(12).to(dtype if kind == "own" else torch.float32)[::2]
+        for kind in kinds
+    )
+    check_group_norm(torch.randn(3, 6, 20).to(dtype), 2, weight, bias, activation="silu")
+
+
+@LAYOUTS
+@pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2)], ids=str)
+def test_any_subset_of_inputs_may_need_a_gradient(wanted, layout, device):
+    inputs, grad = (
+        [layout(torch.randn(2, 4, 3, 3)), *parameters(4, torch.float32)],
+        torch.randn(2, 4, 3, 3),
+    )
+    _, *all_grads = check_group_norm(inputs[0], 2, *inputs[1:], grad=grad)
+    leaves = [inputs[i].requires_grad_() for i in wanted]
+    grads = torch.autograd.grad(ops.group_norm(inputs[0], 2, *inputs[1:])[0], leaves, grad)
+    assert all(torch.equal(ours, all_grads[i]) for ours, i in zip(grads, wanted, strict=True))
+
+
+@LAYOUTS
+@pytest.mark.parametrize("which", [1, 2], ids=["mean", "variance"])
+def test_statistics_are_differentiable(which, layout, device):
+    x, grad = layout(torch.randn(3, 20, 30)).requires_grad_(), torch.randn(4, 3).t()
+    (ours,) = torch.autograd.grad(ops.group_norm(x, 4)[which], x, grad)
+    (exact,) = torch.autograd.grad(reference.group_norm(x, 4)[which], x, grad.double())
+    assert_within(ours, exact, 1e-5 * exact.abs().max())
+
+
+def test_any_strides_of_input_and_gradient(device):
+    shape, (weight, bias) = (3, 6, 5, 4), parameters(6, torch.float32)
+    grads = list(views_like(torch.randn(shape)))
+    for x, grad in zip(views_like(torch.randn(shape)), reversed(grads), strict=True):
+        assert check_group_norm(x, 2, weight, bias, grad=grad)[0].stride() == result_strides(x)
+
+
+def test_negative_eps_follows_the_formula(device):
+    check_group_norm(torch.randn(2, 4, 50), 2, eps=-0.1)
+    assert ops.group_norm(torch.randn(2, 4, 50), 2, eps=-100.0)[0].isnan().all()
+
+
+def test_empty_batch(device):
+    x, weight = torch.empty(0, 4, 3, requires_grad=True), torch.ones(4, requires_grad=True)
+    y, mean, variance = ops.group_norm(x, 2, weight)
+    y.sum().backward()
+    assert (y.shape, mean.shape, variance.shape) == (x.shape, (0, 2), (0, 2))
+    assert weight.grad.tolist() == [0] * 4
+
+
+@LAYOUTS
+def test_result_larger_than_the_cache(layout, device):
+    check_group_norm(layout(torch.randn(1, 32, 70_001)), 4, *parameters(32, torch.float32))
+
+
+@LAYOUTS
+def test_backward_saves_one_full_size_tensor_and_needs_little_scratch(layout):
+    x, saved = layout(torch.randn(4, 64, 64, 64)).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y, mean, variance = ops.group_norm(x, 8, activation="gelu")
+    assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in (x, mean, variance)]
+    weight = torch.ones(64)
+    arguments = (
+        y,
+        None,
+        None,
+        mean,
+        variance,
+        x,
+        8,
+        weight,
+        None,
+        1e-5,
+        "gelu",
+        [False, True, False],
+    )
+    with torch.no_grad():
+        assert largest_allocation(lambda: ops._group_norm_backward(*arguments)) < x.nbytes / 50
