@@ -65,7 +65,7 @@ class BuildKernelsPerInstructionSet(cpp_extension.BuildExtension):
 
         def compile_kernels(name: str) -> list[str]:
             flags = [f"-DNORMOPS_ISA={name}", *INSTRUCTION_SETS[name], *FLAGS, *KERNEL_FLAGS]
-            return self.compiler.compile(  # type: ignore[no-any-return]
+            return self.compiler.compile(
                 sorted(map(str, KERNELS.glob("*.cpp"))),
                 output_dir=f"{self.build_temp}/{name}",
                 include_dirs=ext.include_dirs,
@@ -86,7 +86,7 @@ class BuildKernelsPerInstructionSet(cpp_extension.BuildExtension):
         library.with_name("_build.json").write_text(json.dumps(record) + "\n")
 
 
-extension = cpp_extension.CppExtension(  # type: ignore[no-untyped-call]
+extension = cpp_extension.CppExtension(
     "torch_normops._C",
     sources=sorted(str(path) for path in SOURCES.rglob("*.cpp") if path.parent != KERNELS),
     include_dirs=[str(SOURCES.resolve())],

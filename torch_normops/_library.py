@@ -31,7 +31,7 @@ def _load(package: Path) -> str:
             f"but this is torch {torch.__version__}. {_REBUILD}"
         )
     try:
-        torch.ops.load_library(str(library))  # type: ignore[no-untyped-call]
+        torch.ops.load_library(str(library))
     except OSError as error:
         reason = error.__cause__ or error
         raise ImportError(f"torch_normops could not be loaded: {reason}. {_REBUILD}") from error

@@ -56,12 +56,7 @@ class Node final : public torch::autograd::Node {
     }
   }
 
-  Tensors apply(Tensors&& grads) override {
-    const std::scoped_lock lock(mutex_);
-    return evaluate(grads, unpack(), wanted(), options_);
-  }
-
-  // The rest is for compiled autograd: a cache key, and a call to a stateless function.
+  // These two are for compiled autograd: a cache key, and a call to a stateless function.
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override {
     for (size_t i = 0; i < kSaved; ++i) {
       args.collect(saved_[i], is_output(i));
@@ -94,6 +89,12 @@ class Node final : public torch::autograd::Node {
         compiled::IValuePacker<std::decay_t<decltype(metadata)>>::pack(metadata));
     for_each_member([&](auto& member) { swap.after(member); });
     return results;
+  }
+
+ protected:
+  Tensors apply(Tensors&& grads) override {
+    const std::scoped_lock lock(mutex_);
+    return evaluate(grads, unpack(), wanted(), options_);
   }
 
  private:

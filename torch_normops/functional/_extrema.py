@@ -103,23 +103,17 @@ def _extreme(
 def _index(
     end: str, input: Tensor, dim: Dims | None, keepdim: bool, kwargs: dict[str, Any]
 ) -> Tensor:
-    indices: Tensor
     if _falls_back("arg" + end, input, kwargs):
-        indices = _stock("arg" + end, input, dim, keepdim, kwargs)
-    else:
-        indices = getattr(ops, "reduce_" + end).default(input, as_list(dim), keepdim)[1]
-    return indices
+        return _stock("arg" + end, input, dim, keepdim, kwargs)
+    return getattr(ops, "reduce_" + end).default(input, as_list(dim), keepdim)[1]
 
 
 def _value(
     name: str, input: Tensor, dim: Dims | None, keepdim: bool, kwargs: dict[str, Any]
 ) -> Tensor:
-    values: Tensor
     if _falls_back(name, input, kwargs):
-        values = getattr(torch, name)(input, **_keywords(as_list(dim), keepdim), **kwargs)
-    else:
-        values = getattr(ops, name).default(input, as_list(dim), keepdim)
-    return values
+        return getattr(torch, name)(input, **_keywords(as_list(dim), keepdim), **kwargs)
+    return getattr(ops, name).default(input, as_list(dim), keepdim)
 
 
 def _falls_back(name: str, input: Tensor, kwargs: dict[str, Any]) -> bool:

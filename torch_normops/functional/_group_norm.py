@@ -46,5 +46,4 @@ def group_norm(
     if not input.is_contiguous():
         # The op keeps any dense strides; PyTorch gives one of the standard formats.
         input = input.contiguous(memory_format=suggest_memory_format(input))
-    output: Tensor = ops.group_norm.default(input, num_groups, weight, bias, eps, activation)[0]
-    return output
+    return ops.group_norm.default(input, num_groups, weight, bias, eps, activation)[0]

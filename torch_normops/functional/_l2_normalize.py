@@ -23,6 +23,5 @@ def normalize(
     if p != 2 or out is not None:
         allow_fallback("normalize", "out=" if p == 2 else f"p={p}")
     elif not falls_back("normalize", input):
-        output: Tensor = ops.l2_normalize.default(input, as_list(dim), eps)
-        return output
+        return ops.l2_normalize.default(input, as_list(dim), eps)
     return F.normalize(input, p, dim, eps, out)  # type: ignore[arg-type]

@@ -43,17 +43,14 @@ def _softmax(
         )
         dim = 0 if input.dim() in (0, 1, 3) else 1
     use_stock = falls_back(name, input, dtype)
-    output: Tensor
     if use_stock and not is_several(dim):
-        output = getattr(F, name)(input, dim, dtype=dtype)
-        return output
+        return getattr(F, name)(input, dim, dtype=dtype)
 
     op = getattr(ops, name).default
     axes = [-1] if dim == -1 else ascending(name, dim, input.dim())
     # PyTorch's result is always contiguous.
     if not use_stock and axes[-1] - axes[0] < len(axes):
-        output = op(input.contiguous(), axes, dtype)
-        return output
+        return op(input.contiguous(), axes, dtype)
     moved, last = moved_last(input, axes), last_dims(len(axes), input.dim())
     if use_stock:
         output = getattr(F, name)(moved.flatten(last[0]), -1, dtype=dtype).view(moved.shape)
