@@ -1,14 +1,16 @@
-# Every target sets up its own virtual environment and builds what is out of date.
+# Each target but gpu-check sets up its own virtual environment and builds what is out of date.
 PYTHON ?= python3
 VENV ?= .venv
+CUDA_VENV ?= .venv-cuda
+ACTIVE_PATH := $(PATH)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PY := $(VENV)/bin/python
 
-CXX_FILES := $(shell find csrc -name '*.h' -o -name '*.cpp')
+CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # glibc keeps freed memory, so that the benchmark compares kernels and not page faults.
 WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
 
-.PHONY: run test test-large test-install bench build lint tidy format clean
+.PHONY: run test test-large test-install test-emulated test-cuda-build gpu-check bench build lint tidy format clean
 
 run: build
 	$(PY) -m torch_normops
@@ -21,6 +23,25 @@ test-large: build
 
 test-install: $(VENV)/.dev
 	$(PY) -m pytest -q -m install $(ARGS)
+
+test-emulated: build
+	$(MAKE) -j$$(nproc) -f tests/emulator/Makefile
+	$(PY) -m pytest -q tests/emulator $(ARGS)
+
+# The kernels are always compiled afresh, because the tests read what the compiler says of them.
+test-cuda-build: export PATH := $(abspath $(CUDA_VENV))/bin:$(ACTIVE_PATH)
+test-cuda-build: $(CUDA_VENV)/.ready
+	@rm -rf build/cuda/kept build/cuda/temp*/csrc/cuda/kernels
+	@mkdir -p build/cuda/kept
+	NORMOPS_CUDA=1 TORCH_CUDA_ARCH_LIST="8.0;9.0" \
+	NVCC_APPEND_FLAGS="-Xptxas=-v --keep --keep-dir=$(abspath build/cuda/kept)" \
+	python setup.py build --build-lib build/cuda --build-temp build/cuda/temp \
+		> build/cuda/build.log 2>&1 || { cat build/cuda/build.log; exit 1; }
+	python -m pytest -q -o "pythonpath=build/cuda tests" tests/cuda_build
+
+gpu-check: export PATH := $(ACTIVE_PATH)
+gpu-check:
+	$(PYTHON) tests/gpu_check.py
 
 bench: build
 	$(WARM_ALLOCATOR) $(PY) -m benchmarks.run $(ARGS)
@@ -50,6 +71,11 @@ clean:
 
 $(PY):
 	$(PYTHON) -m venv $(VENV)
+
+$(CUDA_VENV)/.ready: requirements-cuda.txt
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet -r $<
+	@touch $@
 
 $(VENV)/.lint: $(VENV)/.dev
 $(VENV)/.%: requirements-%.txt | $(PY)

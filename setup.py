@@ -4,7 +4,10 @@ import importlib.util
 import json
 import os
 import platform
+import re
+import shutil
 import site
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,7 +25,38 @@ if importlib.util.find_spec("torch") is None:
     )
 
 import torch
-from torch.utils import cpp_extension
+
+
+def why_no_cuda() -> str | None:
+    """Decides from the tools alone, never from a visible GPU. Points CUDA_HOME at nvcc's own."""
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is not a CUDA build"
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = shutil.which(f"{home}/bin/nvcc" if home else "nvcc")
+    nvcc = nvcc or (None if home else shutil.which("/usr/local/cuda/bin/nvcc"))
+    if nvcc is None:
+        return f"nvcc was not found {f'in {home}' if home else 'on PATH'}"
+    # What is on PATH may be a wrapper, from whose location torch would guess wrongly.
+    steps = subprocess.run(
+        [nvcc, "--dryrun", "-E", "any.cu"], capture_output=True, text=True
+    ).stderr
+    major = re.search(r"__CUDACC_VER_MAJOR__=(\d+)", steps)
+    if major and major[1] != torch.version.cuda.partition(".")[0]:
+        return f"nvcc is for CUDA {major[1]}, but torch was built with {torch.version.cuda}"
+    if not home and (root := re.search(r"^#\$ _HERE_=(.*)$", steps, re.MULTILINE)):
+        os.environ["CUDA_HOME"] = str(Path(root[1]).resolve().parent)
+    return None
+
+
+WANT_CUDA = os.environ.get("NORMOPS_CUDA") or "auto"
+if WANT_CUDA not in ("0", "1", "auto"):
+    sys.exit(f"NORMOPS_CUDA must be 1 (require), 0 (disable) or auto, but is {WANT_CUDA!r}")
+NO_CUDA = "NORMOPS_CUDA=0 was set for the build" if WANT_CUDA == "0" else why_no_cuda()
+if NO_CUDA and WANT_CUDA == "1":
+    sys.exit(f"NORMOPS_CUDA=1 requires the CUDA kernels, but {NO_CUDA}")
+print(f"torch_normops: building {f'without CUDA: {NO_CUDA}' if NO_CUDA else 'with CUDA'}")
+
+from torch.utils import cpp_extension  # noqa: E402 (it reads CUDA_HOME on import)
 
 SOURCES = Path("csrc")
 KERNELS = SOURCES / "cpu" / "kernels"
@@ -49,6 +83,16 @@ if sys.platform == "linux":
 if "clang" not in os.environ.get("CXX", "") and sys.platform == "linux":
     # GCC reports this in torch's containers once they are inlined, system headers or not.
     OPERATOR_FLAGS.append("-Wno-maybe-uninitialized")
+# The same goes for the GPU, where the random stream must have the CPU's bits.
+NVCC_FLAGS = ["-O3", "-fmad=false", "-Xfatbin=-compress-all", "-Xcompiler=-fvisibility=hidden"]
+if "-Werror" in FLAGS:
+    NVCC_FLAGS.append("--Werror=all-warnings")
+
+
+def default_architectures() -> str:
+    """One for each generation from Turing on, which later minor versions run too, and PTX."""
+    release = tuple(map(int, str(torch.version.cuda).split(".")[:2]))
+    return "7.5;8.0;9.0;10.0;12.0+PTX" if release >= (12, 8) else "7.5;8.0;9.0+PTX"
 
 
 class BuildKernelsPerInstructionSet(cpp_extension.BuildExtension):
@@ -82,15 +126,26 @@ class BuildKernelsPerInstructionSet(cpp_extension.BuildExtension):
         """Writes the record beside the library, wherever that ends up."""
         super().run()
         library = Path(self.get_ext_fullpath(self.extensions[0].name))
-        record = {"torch": torch.__version__, "library": library.name}
+        record = {"torch": torch.__version__, "library": library.name, "no_cuda": NO_CUDA}
         library.with_name("_build.json").write_text(json.dumps(record) + "\n")
 
 
-extension = cpp_extension.CppExtension(
+sources = [path for path in SOURCES.rglob("*.cpp") if path.parent != KERNELS]
+if NO_CUDA:
+    sources = [path for path in sources if SOURCES / "cuda" not in path.parents]
+else:
+    sources += SOURCES.rglob("*.cu")
+    FLAGS.append(f"-isystem{cpp_extension.CUDA_HOME}/include")
+    os.environ["TORCH_CUDA_ARCH_LIST"] = (
+        os.environ.get("TORCH_CUDA_ARCH_LIST") or default_architectures()
+    )
+
+extension = (cpp_extension.CppExtension if NO_CUDA else cpp_extension.CUDAExtension)(
     "torch_normops._C",
-    sources=sorted(str(path) for path in SOURCES.rglob("*.cpp") if path.parent != KERNELS),
+    sources=sorted(map(str, sources)),
     include_dirs=[str(SOURCES.resolve())],
-    extra_compile_args=[*FLAGS, *OPERATOR_FLAGS],
+    define_macros=[] if NO_CUDA else [("NORMOPS_WITH_CUDA", None)],
+    extra_compile_args={"cxx": [*FLAGS, *OPERATOR_FLAGS], "nvcc": NVCC_FLAGS},
     py_limited_api=True,  # in fact it uses no Python API, and need not link libtorch_python
 )
 

@@ -12,8 +12,8 @@ from torch_normops._check.measure import describe_build, report
 from torch_normops._check.workloads import Workload
 
 
-def read_workloads(path: Path) -> list[Workload]:
-    with path.open(newline="") as file:
+def read_workloads() -> list[Workload]:
+    with Path(__file__).with_name("workloads.csv").open(newline="") as file:
         return [
             Workload(
                 row["name"],
@@ -28,7 +28,7 @@ def read_workloads(path: Path) -> list[Workload]:
 
 def main() -> int:
     """Returns the exit status: 1 if any result is wrong."""
-    workloads = read_workloads(Path(__file__).with_name("workloads.csv"))
+    workloads = read_workloads()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="workloads or ops to run (default: all)")
     parser.add_argument(
@@ -44,7 +44,7 @@ def main() -> int:
     chosen = [w for w in workloads if {w.name, w.op} & set(options.names or known)]
 
     print(describe_build(), end="\n\n")
-    results = report(chosen, getattr(torch, options.dtype), options.seconds)
+    results = report(chosen, getattr(torch, options.dtype), "cpu", options.seconds)
     mean = statistics.geometric_mean(result.speedup for result in results)
     least = min(results, key=lambda result: result.speedup)
     print(f"\ngeometric mean {mean:.2f}x, least {least.speedup:.2f}x ({least.workload.name})")

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import DTYPES
+from support import DTYPES, HAS_GPU
 
 import torch_normops
 
@@ -16,7 +16,7 @@ def seeded_and_strict(request):
             yield
 
 
-@pytest.fixture(params=["cpu"])
+@pytest.fixture(params=["cpu", "cuda"] if HAS_GPU else ["cpu"])
 def device(request):
     """Each device that has kernels. A test that takes this also runs on every instruction set."""
     with torch.device(request.param):
@@ -32,3 +32,4 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "device" in item.fixturenames:
             item.add_marker("kernel")
+            item.add_marker("on_" + item.callspec.params["device"])

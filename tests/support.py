@@ -8,8 +8,10 @@ import torch
 
 import torch_normops  # noqa: F401
 from torch_normops._check import accuracy, reference
+from torch_normops._check.measure import devices
 
 ops = torch.ops.normops
+HAS_GPU = "cuda" in devices()
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 
 # [outer, reduced, inner] on both sides of each kernel's thresholds, for vectors of 2 to 16 lanes.
@@ -23,6 +25,7 @@ GEOMETRIES = [
     *[(3, reduced, inner) for reduced in (2, 8, 9, 150) for inner in (16, 17, 100)],
     (1, 257, 1031),
     (2, 1100, 48),
+    (2, 700, 260),
     (1, 5, 20_001),
 ]
 # One geometry for each way of walking memory.

@@ -24,6 +24,7 @@ CALLS = [
     *[(name, (), {}) for name in ("max", "min", "argmax", "argmin", "amax", "amin", "aminmax")],
     *[(name, (1, True), {}) for name in ("max", "min", "argmax", "argmin", "amax", "amin")],
     ("max", (), {"dim": -1}),
+    ("min", (), {"dim": torch.tensor(1)}),
     ("argmax", (), {"keepdim": True}),
     ("amin", ((0, 2),), {}),
     ("aminmax", (), {"dim": 2, "keepdim": True}),
@@ -34,7 +35,10 @@ def stock(name):
     return getattr(F, name, None) or getattr(torch, name)
 
 
-@pytest.mark.parametrize("layout", [torch.clone, channels_last, lambda x: x.transpose(2, 3)])
+@pytest.mark.parametrize(
+    "layout",
+    [torch.clone, channels_last, lambda x: x.transpose(2, 3), lambda x: channels_last(x)[:, :, 1:]],
+)
 @pytest.mark.parametrize(("name", "args", "kwargs"), CALLS)
 def test_matches_pytorch(name, args, kwargs, layout):
     x = layout(torch.randn(3, 4, 5, 6))
@@ -64,6 +68,12 @@ def test_softmax_refuses_bad_dims():
         functional.softmax(torch.ones(2, 2), 2)
     with pytest.raises(RuntimeError, match="each dim once"):
         functional.softmax(torch.ones(2, 2), (1, -1))
+
+
+def test_infinite_gradient_reaches_only_the_maximum():
+    x = torch.tensor([0.0, -1, -2], requires_grad=True)
+    functional.max(x).sqrt().backward()
+    assert x.grad.tolist() == [torch.inf, 0, 0]
 
 
 def test_minmax_and_tuple_dims():

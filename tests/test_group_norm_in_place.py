@@ -1,6 +1,14 @@
 import pytest
 import torch
-from support import assert_within, channels_last, largest_allocation, ops, shape_id, views_like
+from support import (
+    assert_within,
+    at_odd_offset,
+    channels_last,
+    largest_allocation,
+    ops,
+    shape_id,
+    views_like,
+)
 from torch.autograd import forward_ad
 
 from torch_normops._check import accuracy, reference
@@ -10,8 +18,23 @@ def every_other(x):
     return x.repeat_interleave(2, -1)[..., ::2]
 
 
+@pytest.mark.parametrize("shape", [(3, 6, 5, 3), (2, 150, 7, 9)], ids=shape_id)
+def test_accuracy_in_any_layout(shape, dtype, device):
+    values = torch.randn(shape).to(dtype)
+    exact, mean, variance = reference.group_norm(values, 3)
+    unaligned_last = at_odd_offset(values.movedim(1, -1)).movedim(-1, 1)
+    for x in (*views_like(values), unaligned_last):
+        if 0 not in x.stride():
+            statistics = ops.group_norm_(x, 3)
+            assert_within(x, exact, accuracy.group_norm_bound(exact, mean, variance, 1e-5, dtype))
+            torch.testing.assert_close(
+                statistics, (mean, variance), rtol=1e-6, atol=1e-6, check_dtype=False
+            )
+
+
+@pytest.mark.kernel
 @pytest.mark.parametrize("shape", [(3, 6, 5, 4), (5, 18, 30, 20)], ids=shape_id)
-def test_gives_the_result_of_group_norm(shape, dtype, device):
+def test_on_the_cpu_it_has_the_bits_of_group_norm(shape, dtype):
     arguments = 3, torch.randn(shape[1]), torch.randn(shape[1]).to(dtype), 1e-3, "silu"
     for x in views_like(torch.randn(shape).to(dtype)):
         if 0 not in x.stride():
@@ -29,6 +52,17 @@ def test_large_strided_groups_and_the_gaps_between_them(shape, device):
     assert_within(x, exact, accuracy.group_norm_bound(exact, mean, variance, 1e-5, x.dtype))
     torch.testing.assert_close(statistics, (mean.float(), variance.float()), rtol=1e-6, atol=0)
     assert torch.equal(storage[..., 1::2], gaps)
+
+
+def test_large_strided_group_whose_pieces_differ_far_from_zero(device):
+    for _ in range(8):
+        x = 1e4 + torch.randn(1, 1, 20_000) / 10
+        x[..., :1250] += 5
+        x[..., 5] += 100
+        x = every_other(x)
+        exact, mean, variance = reference.group_norm(x, 1)
+        ops.group_norm_(x, 1)
+        assert_within(x, exact, accuracy.group_norm_bound(exact, mean, variance, 1e-5, x.dtype))
 
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last, every_other])

@@ -151,6 +151,14 @@ class TestFaultsOfOtherLibraries:
         check_group_norm(x[None], 3)
         check_extrema(x, [1])
 
+    @pytest.mark.parametrize("shape", [(3, 5, 7), (1, 150, 131), (1, 1500, 261)], ids=str)
+    def test_odd_columns_at_an_odd_offset(self, shape, dtype):
+        x, grad = (at_odd_offset(torch.randn(shape).to(dtype)) for _ in range(2))
+        check_softmax("softmax", x, [1], grad)
+        check_softmax("softmax", x, [1], dtype=torch.promote_types(dtype, torch.float32))
+        check_group_norm(x.transpose(1, 2), 1, grad=grad.transpose(1, 2))
+        check_extrema(x, [1])
+
     @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
     def test_chunks_of_a_long_row_that_are_all_minus_infinity(self, name):
         x = wave(1, 200_000)

@@ -38,6 +38,11 @@ def test_magnitudes_that_differ_along_and_between_vectors(shape, dtype, device):
         check_l2_normalize(x.to(dtype), [1])
 
 
+@pytest.mark.parametrize(("size", "grad"), [(1e5, 1e34), (1e-6, 1e-37)])
+def test_gradient_whose_product_with_the_input_is_out_of_range(size, grad, device):
+    check_l2_normalize(torch.tensor([3.0, 4]) * size, [0], grad=torch.tensor([grad, 0]))
+
+
 def test_ends_of_the_range(dtype, device):
     info = torch.finfo(dtype)
     for value in (info.max, info.tiny * info.eps):

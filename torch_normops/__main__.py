@@ -1,12 +1,13 @@
 """``python -m torch_normops``: says what was built, then checks and times every op."""
 
 import argparse
+import itertools
 import sys
 
 import torch
 
 from torch_normops import __version__
-from torch_normops._check.measure import describe_build, report
+from torch_normops._check.measure import describe_build, devices, report
 from torch_normops._check.workloads import Workload
 
 WORKLOADS = [
@@ -25,13 +26,14 @@ WORKLOADS = [
 ]
 
 
-def main(seconds_per_row: float = 0.25) -> int:
+def main(seconds_per_row: float = 0.2) -> int:
     """Returns the exit status: 1 if any result is wrong."""
     print(f"torch_normops    {__version__}\n{describe_build()}")
     wrong = 0
-    for dtype in (torch.float32, torch.bfloat16):
+    for device, dtype in itertools.product(devices(), (torch.float32, torch.bfloat16)):
         print()
-        wrong += sum(not row.is_right for row in report(WORKLOADS, dtype, seconds_per_row))
+        rows = report(WORKLOADS, dtype, device, seconds_per_row)
+        wrong += sum(not row.is_right for row in rows)
     print(f"\n{wrong} WRONG results." if wrong else "\nEvery result agrees with float64.")
     return 1 if wrong else 0
 

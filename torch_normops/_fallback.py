@@ -8,9 +8,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from torch_normops._library import NO_CUDA
+
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-KERNEL_DEVICES = ("cpu", "meta")
-NO_CUDA = "this release of torch_normops has no CUDA kernels"
+KERNEL_DEVICES = ("cpu", "meta") if NO_CUDA else ("cpu", "meta", "cuda")
 
 
 class _Mode(threading.local):
@@ -55,7 +56,7 @@ def device_falls_back(function: str, device: torch.device) -> bool:
     allow_fallback(function, f"device {device.type}")
     if device.type == "cuda" and not torch.compiler.is_compiling() and not _warned_of_cuda:
         _warned_of_cuda = True
-        warnings.warn(f"CUDA tensors take a fallback, because {NO_CUDA}", stacklevel=4)
+        warnings.warn(f"torch_normops has no CUDA kernels and falls back: {NO_CUDA}", stacklevel=4)
     return True
 
 

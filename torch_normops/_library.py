@@ -17,8 +17,8 @@ def _release(version: str) -> str:
     return version.partition("+")[0]
 
 
-def _load(package: Path) -> str:
-    """Returns the version of the torch that the library was built against."""
+def _load(package: Path) -> tuple[str, str | None]:
+    """Returns the torch that the library was built against, and why it lacks CUDA if it does."""
     try:
         record = json.loads((package / "_build.json").read_text())
         built_for, library = str(record["torch"]), package / record["library"]
@@ -35,8 +35,8 @@ def _load(package: Path) -> str:
     except OSError as error:
         reason = error.__cause__ or error
         raise ImportError(f"torch_normops could not be loaded: {reason}. {_REBUILD}") from error
-    return built_for
+    return built_for, record["no_cuda"]
 
 
-BUILT_FOR_TORCH = _load(Path(__file__).parent)
+BUILT_FOR_TORCH, NO_CUDA = _load(Path(__file__).parent)
 ops = torch.ops.normops

@@ -2,6 +2,8 @@
 
 import operator
 from collections.abc import Sequence
+from numbers import Integral
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -134,12 +136,16 @@ def _words(name: str, values: Integers, count: int) -> list[int]:
 
 def _as_tensor(words: list[int], device: Device) -> Tensor:
     signed = [(word + 2**63) % 2**64 - 2**63 for word in words]
-    return torch.tensor(signed, dtype=torch.int64, device=device)
+    if torch.device(torch.get_default_device() if device is None else device).type != "cuda":
+        return torch.tensor(signed, dtype=torch.int64, device=device)
+    # A copy from the host would wait for the device, and could not be captured in a CUDA graph.
+    return torch.cat([torch.full([1], word, dtype=torch.int64, device=device) for word in signed])
 
 
 def _operand(name: str, value: int | Integers, count: int, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
         return value.to(device)
-    if isinstance(value, int):
-        value = [value] if count == 1 else [value % 2**64, value >> 64]
-    return _as_tensor(_words(name, value, count), device)
+    if isinstance(value, Integral):
+        number = int(value)
+        value = [number] if count == 1 else [number % 2**64, number >> 64]
+    return _as_tensor(_words(name, cast(Integers, value), count), device)

@@ -42,10 +42,12 @@ class Reduction {
     return matrix.gather(1, as_column(indices)).view_symint(indices.sym_sizes());
   }
 
-  // The gradient of the input when ties share it. A slice with no ties gets 0 * inf: NaN.
+  // The gradient of the input when ties share it. As in PyTorch, amax multiplies by the mask, so
+  // that a slice with NaN, which has no ties, gets NaN throughout.
   Tensor spread(const Tensor& grad, const Tensor& input, const Tensor& values) const {
     const Tensor ties = find_ties(input, values);
-    return ties.mul(per_tie(grad.reshape_symint(kept_shape_), ties).to(grad.scalar_type()));
+    const Tensor share = per_tie(grad.reshape_symint(kept_shape_), ties).to(grad.scalar_type());
+    return nans_tie_ ? share.where(ties, 0) : ties.mul(share);
   }
 
   Tensor average(const Tensor& tangent, const Tensor& input, const Tensor& values) const {

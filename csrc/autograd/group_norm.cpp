@@ -25,7 +25,7 @@ Tensor plus(const Tensor& a, const Tensor& b) {
 }
 
 // GroupNorm's derivatives in differentiable ATen ops, on [N, groups, channels, pixels] views in
-// the compute type.
+// the compute type. As in the kernels, a variance that overflowed gives NaN.
 class ComposedDerivatives {
  public:
   ComposedDerivatives(const GroupNormCall& call, const Tensor& mean, const Tensor& variance)
@@ -34,14 +34,14 @@ class ComposedDerivatives {
         shape_{call.input.sym_size(0), call.groups, call.input.sym_size(1) / call.groups,
                c10::multiply_integers(call.input.sym_sizes().slice(2))},
         centered_(by_element(call.input).sub(by_group(mean))),
-        inverse_deviation_(by_group(variance).add(call.eps).rsqrt()),
+        inverse_deviation_(by_group(variance.add(call.eps).rsqrt().add(variance.detach().mul(0)))),
         standardized_(centered_.mul(inverse_deviation_)) {}
 
   ThreeTensors backward(const ops::GroupNormBackward::Incoming& incoming,
                         std::array<bool, 3> wanted) const {
     const Tensor grad = through_activation(by_element(incoming.grad_output));
     const auto parameter_grad = [&](const Tensor& terms, const Tensor& parameter) {
-      return terms.sum({0, 3}).flatten().to(parameter.scalar_type());
+      return terms.sum(at::IntArrayRef{0, 3}).flatten().to(parameter.scalar_type());
     };
     return {wanted[0] ? input_grad(weighted(grad), incoming) : Tensor(),
             wanted[1] && call_.weight.defined()

@@ -46,8 +46,8 @@ Tensor l2_normalize_backward(c10::DispatchKeySet keys, const Tensor& grad_output
   const Tensor x = input.to(compute_dtype(input.scalar_type()));
   const Tensor grad = grad_output.to(x.scalar_type());
   const Tensor unit = handle<ops::L2Normalize>().call(x, dim, 0.0);
-  // The norm as x . unit squares nothing, and in float64 it cannot overflow where x did not.
-  const Tensor norm = x.mul(unit).sum(dim, true, at::kDouble);
+  // The norm as x . unit squares nothing, and float64 has room for that of any narrower x.
+  const Tensor norm = x.to(at::kDouble).mul(unit).sum(dim, true);
   const Tensor floored = norm.lt(eps).logical_or(norm.eq(0));
   const Tensor divisor = norm.masked_fill(floored, eps > 0 ? eps : INFINITY);
   const Tensor projection = unit.mul(grad).sum(dim, true).masked_fill(floored, 0);

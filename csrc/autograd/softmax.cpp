@@ -52,9 +52,15 @@ Tensor softmax_backward(c10::DispatchKeySet keys, const Tensor& grad_output, con
   Op::check(grad_output, output, axes, input_dtype);
   const Tensor grad = widened(grad_output, output);
   const Tensor y = widened(output, output);
-  return (kLogarithmic ? grad.sub(y.exp().mul(grad.sum(axes, true)))
-                       : y.mul(grad.sub(y.mul(grad).sum(axes, true))))
-      .to(input_dtype);
+  if constexpr (kLogarithmic) {
+    return grad.sub(y.exp().mul(grad.sum(axes, true))).to(input_dtype);
+  }
+  Tensor dot = y.mul(grad).sum(axes, true);
+  if (output.element_size() == 2) {  // see `renormalized`
+    const Tensor total = y.detach().sum(axes, true);
+    dot = dot.div(total.masked_fill(total.eq(0), 1));
+  }
+  return y.mul(grad.sub(dot)).to(input_dtype);
 }
 
 }  // namespace

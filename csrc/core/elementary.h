@@ -16,9 +16,8 @@ struct Ln2 {
   static constexpr double kLow = kIsFloat32<V> ? 1.428606820309417e-6 : 1.9082149292705877e-10;
 };
 
-// e^x for x <= 0, within 3 ulp, with gradual underflow. Exactly 1 at 0 and 0 at -inf; keeps NaN.
 template <class V>
-NORMOPS_INLINE V exp_nonpositive(V x) {
+NORMOPS_INLINE V vector_exp_nonpositive(V x) {
   using F = Format<V>;
   const V underflow = splat<V>(kIsFloat32<V> ? -104.0 : -746.0);
   const V bounded = Lanes<V>::kNativeScale ? x : larger(underflow, x);
@@ -41,6 +40,16 @@ NORMOPS_INLINE V exp_nonpositive(V x) {
     // 2^n may be subnormal, so it is applied as 2^(n + 64), then 2^-64.
     const V lifted = reinterpret<V>((to_bits(rounded) + (F::kBias + 64)) << F::kMantissaBits);
     return power * (x < underflow ? V{} : lifted) * splat<V>(0x1p-64);
+  }
+}
+
+// e^x for x <= 0, within 3 ulp, with gradual underflow. Exactly 1 at 0 and 0 at -inf; keeps NaN.
+template <class V>
+NORMOPS_INLINE V exp_nonpositive(V x) {
+  if constexpr (std::is_floating_point_v<V>) {
+    return std::exp(x);  // a GPU has an instruction for most of it
+  } else {
+    return vector_exp_nonpositive(x);
   }
 }
 

@@ -21,6 +21,7 @@ struct GroupGeometry {
 
   NORMOPS_INLINE int64_t elements() const { return samples * channels * pixels; }
   NORMOPS_INLINE int64_t channels_per_group() const { return channels / groups; }
+  NORMOPS_INLINE int64_t group_elements() const { return channels_per_group() * pixels; }
 };
 
 NORMOPS_INLINE constexpr int64_t divide_up(int64_t total, int64_t part) {

@@ -11,8 +11,15 @@
 
 #ifdef __CUDACC__
 #define NORMOPS_INLINE __host__ __device__ __forceinline__
+#define NORMOPS_KERNEL_CODE __device__ __forceinline__
+#define NORMOPS_RARE_CODE __device__ __forceinline__  // a call would push a row out of registers
+#define NORMOPS_BODY
 #else
 #define NORMOPS_INLINE inline __attribute__((always_inline))
+#define NORMOPS_KERNEL_CODE NORMOPS_INLINE
+#define NORMOPS_RARE_CODE __attribute__((noinline))
+// For the lambdas that make up a loop body: left to itself, the compiler calls the larger ones.
+#define NORMOPS_BODY __attribute__((always_inline))
 #endif
 
 namespace normops {

@@ -75,21 +75,29 @@ NORMOPS_INLINE S precise_candidate(const PhiloxBlock<S>& block, int position) {
   return static_cast<S>(position % 2 == 0 ? std::sin(angle) : std::cos(angle)) * radius;
 }
 
+// Appends `value` to the group if it is within the bound and there is room. No slot is chosen by
+// a variable index, which neither vector lanes nor GPU registers allow.
+template <class V>
+NORMOPS_INLINE void offer(Candidates<V>& group, IndexOf<V>& filled, V value) {
+  for (int slot = 0; slot < Stream<V>::kGroupSize; ++slot) {
+    group.value[slot] = filled == slot ? value : group.value[slot];
+  }
+  filled = magnitude(value) < Stream<V>::kBound ? filled + 1 : filled;
+}
+
 // The whole group whose first block is at `counter`. This is the definition of the stream.
 template <class S>
 NORMOPS_INLINE Candidates<S> draw_group(uint64_t key, Counter counter) {
   constexpr int kSize = Stream<S>::kGroupSize;
   Candidates<S> group{};
-  int filled = 0;
+  IndexOf<S> filled = 0;
   for (uint32_t step = 0; filled < kSize; ++step) {
     const PhiloxBlock<S> block = philox<S>(key, counter, step);
     const Candidates<S> drawn = candidates(block);
-    for (int i = 0; i < kSize && filled < kSize; ++i) {
+    for (int i = 0; i < kSize; ++i) {
       const bool doubtful = distance_to_bound(drawn.value[i]) < Stream<S>::kDoubt;
       const S value = doubtful ? precise_candidate(block, i) : drawn.value[i];
-      if (magnitude(value) < Stream<S>::kBound) {
-        group.value[filled++] = value;
-      }
+      offer(group, filled, value);
     }
   }
   return group;

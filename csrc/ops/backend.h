@@ -2,12 +2,23 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
 
 #include "core/kernels.h"
 
 namespace normops {
 
-const Kernels& kernels_for(const at::Tensor& tensor);
+// `Backend(tensor)->softmax(...)` runs a kernel with the tensor's device as the current one.
+class Backend {
+ public:
+  explicit Backend(const at::Tensor& tensor);
+
+  const Kernels* operator->() const { return kernels_; }
+
+ private:
+  c10::OptionalDeviceGuard guard_;
+  const Kernels* kernels_;
+};
 
 // The dtype must have passed check_dtype.
 DType kernel_dtype(at::ScalarType dtype);

@@ -96,7 +96,7 @@ void launch(const Tensor& input, const Dims& dims, c10::ArrayRef<End> ends) {
     args.ends[i] = {ends[i].is_minimum, mutable_data_of(ends[i].values),
                     static_cast<int64_t*>(mutable_data_of(ends[i].indices))};
   }
-  kernels_for(input).extrema(args);
+  Backend(input)->extrema(args);
 }
 
 // Kernels write results in the input's memory order, which need not be the logical one.

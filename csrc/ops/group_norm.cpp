@@ -123,9 +123,9 @@ void launch_group_norm(const GroupNormCall& call, const Tensor& output,
                        const GroupStatistics& statistics) {
   // Taken first: writing to a copy-on-write tensor moves its data, and it may be the input.
   void* output_data = mutable_data_of(output);
-  kernels_for(call.input)
-      .group_norm({Problem(call).get(), output_data, mutable_data_of(statistics.mean),
-                   mutable_data_of(statistics.variance), statistics.given});
+  Backend(call.input)
+      ->group_norm({Problem(call).get(), output_data, mutable_data_of(statistics.mean),
+                    mutable_data_of(statistics.variance), statistics.given});
 }
 
 ThreeTensors GroupNorm::run(const Tensor& input, int64_t num_groups, const OptionalTensor& weight,
@@ -192,15 +192,15 @@ ThreeTensors GroupNormBackward::run(const Tensor& grad_output, const OptionalTen
 
   const Tensor target = grad_input.defined() ? writable_for(grad_input) : Tensor();
   call.input = has_group_layout(input) ? input : input.contiguous();
-  kernels_for(input).group_norm_backward({Problem(call).get(),
-                                          data_of(mean.contiguous()),
-                                          data_of(variance.contiguous()),
-                                          data_of(laid_out_like(grad_output, call.input)),
-                                          data_of(contiguous_if_defined(incoming.grad_mean)),
-                                          data_of(contiguous_if_defined(incoming.grad_variance)),
-                                          mutable_data_of(target),
-                                          {mutable_data_of(grad_weight), dtype_of(grad_weight)},
-                                          {mutable_data_of(grad_bias), dtype_of(grad_bias)}});
+  Backend(input)->group_norm_backward({Problem(call).get(),
+                                       data_of(mean.contiguous()),
+                                       data_of(variance.contiguous()),
+                                       data_of(laid_out_like(grad_output, call.input)),
+                                       data_of(contiguous_if_defined(incoming.grad_mean)),
+                                       data_of(contiguous_if_defined(incoming.grad_variance)),
+                                       mutable_data_of(target),
+                                       {mutable_data_of(grad_weight), dtype_of(grad_weight)},
+                                       {mutable_data_of(grad_bias), dtype_of(grad_bias)}});
   if (!target.is_same(grad_input)) {
     grad_input.copy_(target);
   }

@@ -74,13 +74,24 @@ GroupNormCall narrowed(const GroupNormCall& call, int64_t dim, int64_t start, in
           call.activation};
 }
 
-void run_on_copy(GroupNormCall call, const GroupStatistics& statistics, bool write) {
+Tensor contiguous_copy(const Tensor& tensor, at::ScalarType dtype) {
+  return allocate(tensor.sym_sizes(), dtype, tensor).copy_(tensor);
+}
+
+void run_on_copy(GroupNormCall call, const GroupStatistics& statistics) {
   const Tensor original = call.input;
-  call.input = allocate(original.sym_sizes(), original.scalar_type(), original).copy_(original);
-  launch_group_norm(call, write ? call.input : Tensor(), statistics);
-  if (write) {
-    original.copy_(call.input);
-  }
+  call.input = contiguous_copy(original, original.scalar_type());
+  launch_group_norm(call, call.input, statistics);
+  original.copy_(call.input);
+}
+
+// The statistics of one group's `values - pivot`.
+GroupStatistics measure(const Tensor& values, const Tensor& pivot) {
+  const Tensor shifted = contiguous_copy(values, pivot.scalar_type()).sub_(pivot);
+  const GroupNormCall call{shifted, {}, {}, 1, 0, Activation::None};
+  GroupStatistics statistics = GroupStatistics::allocate_for(call);
+  launch_group_norm(call, {}, statistics);
+  return statistics;
 }
 
 // One group of one sample: its pieces are measured first, and normalized once all are merged.
@@ -88,30 +99,25 @@ void run_large_group(const GroupNormCall& call, const GroupStatistics& statistic
   const at::IntArrayRef sizes = call.input.sizes();
   const int64_t dim = std::max_element(sizes.begin(), sizes.end()) - sizes.begin();
   const int64_t step = divide_up(sizes[dim], kPieces);
+  // Around the first piece's mean, the others' are small, and lose nothing to rounding.
+  const Tensor pivot = measure(call.input.narrow(dim, 0, step), statistics.mean.new_zeros({})).mean;
+  const Tensor offset = pivot.new_zeros({1, 1}, at::kDouble);
+  const Tensor squares = offset.clone();
   std::vector<GroupNormCall> pieces;
-  std::vector<GroupStatistics> measured;
   for (int64_t start = 0; start < sizes[dim]; start += step) {
-    pieces.push_back(narrowed(call, dim, start, std::min(step, sizes[dim] - start), 1));
-    measured.push_back(GroupStatistics::allocate_for(call));
-    run_on_copy(pieces.back(), measured.back(), /*write=*/false);
+    const int64_t length = std::min(step, sizes[dim] - start);
+    pieces.push_back(narrowed(call, dim, start, length, 1));
+    const GroupStatistics piece = measure(pieces.back().input, pivot);
+    const double share = static_cast<double>(length) / static_cast<double>(sizes[dim]);
+    offset.add_(piece.mean, share);
+    squares.add_(piece.mean.to(at::kDouble).square().add_(piece.variance), share);
   }
-
-  const auto share = [&](size_t piece) {
-    return static_cast<double>(pieces[piece].input.size(dim)) / static_cast<double>(sizes[dim]);
-  };
-  const Tensor mean = statistics.mean.new_zeros({1, 1}, at::kDouble);
-  const Tensor variance = mean.clone();
-  for (size_t piece = 0; piece < pieces.size(); ++piece) {
-    mean.add_(measured[piece].mean, share(piece));
-  }
-  for (size_t piece = 0; piece < pieces.size(); ++piece) {
-    variance.add_(mean.sub(measured[piece].mean).square_().add_(measured[piece].variance),
-                  share(piece));
-  }
-  const GroupStatistics merged{statistics.mean.copy_(mean), statistics.variance.copy_(variance),
-                               /*given=*/true};
+  const GroupStatistics merged{
+      statistics.mean.copy_(offset.add(pivot)),
+      statistics.variance.copy_(squares.sub(offset.square()).clamp_min_(0)),
+      /*given=*/true};
   for (const GroupNormCall& piece : pieces) {
-    run_on_copy(piece, merged, /*write=*/true);
+    run_on_copy(piece, merged);
   }
 }
 
@@ -122,7 +128,7 @@ void run_in_pieces(const GroupNormCall& call, const GroupStatistics& statistics,
   const int64_t groups = samples * call.groups;
   const bool groups_are_large = call.input.numel() / groups > kSmallPiece;
   if (!groups_are_large && call.input.numel() <= limit) {
-    return run_on_copy(call, statistics, /*write=*/true);
+    return run_on_copy(call, statistics);
   }
   if (groups == 1) {
     return run_large_group(call, statistics);

@@ -18,7 +18,7 @@ Dims check_forward(const Checks& check, const Tensor& input, at::OptionalIntArra
 Tensor L2Normalize::run(const Tensor& input, at::OptionalIntArrayRef dim, double eps) {
   const Dims dims = check_forward(Checks(kName), input, dim, eps);
   return run_map(input, {}, dims, input.scalar_type(), [&](const MapBuffers& buffers) {
-    kernels_for(input).l2_normalize({buffers, kernel_dtype(input.scalar_type()), eps});
+    Backend(input)->l2_normalize({buffers, kernel_dtype(input.scalar_type()), eps});
   });
 }
 
@@ -34,7 +34,7 @@ Tensor L2NormalizeBackward::run(const Tensor& grad_output, const Tensor& input,
                                 at::OptionalIntArrayRef dim, double eps) {
   const Dims dims = check(grad_output, input, dim, eps);
   return run_map(input, grad_output, dims, input.scalar_type(), [&](const MapBuffers& buffers) {
-    kernels_for(input).l2_normalize_backward({buffers, kernel_dtype(input.scalar_type()), eps});
+    Backend(input)->l2_normalize_backward({buffers, kernel_dtype(input.scalar_type()), eps});
   });
 }
 

@@ -19,9 +19,11 @@ using OptionalTensor = std::optional<Tensor>;
 template <class Op>
 void define(torch::Library& library) {
   library.def((std::string(Op::kName) + Op::kSchema).c_str(), {at::Tag::pt2_compliant_tag});
-  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::Meta}) {
-    library.impl(Op::kName, torch::dispatch(key, TORCH_FN(Op::run)));
-  }
+  library.impl(Op::kName, c10::DispatchKey::CPU, TORCH_FN(Op::run));
+  library.impl(Op::kName, c10::DispatchKey::Meta, TORCH_FN(Op::run));
+#ifdef NORMOPS_WITH_CUDA
+  library.impl(Op::kName, c10::DispatchKey::CUDA, TORCH_FN(Op::run));
+#endif
 }
 
 // The operator as the dispatcher knows it: `handle<Op>().call(...)`.

@@ -46,7 +46,7 @@ Tensor Softmax<kLogarithmic>::run(const Tensor& input, at::IntArrayRef axes,
 
   const at::ScalarType input_dtype = kernel_input_dtype(input.scalar_type(), output_dtype);
   return run_map(cast(input, input_dtype), {}, dims, output_dtype, [&](const MapBuffers& buffers) {
-    kernels_for(input).softmax(
+    Backend(input)->softmax(
         {buffers, kernel_dtype(input_dtype), output_dtype == at::kFloat, kLogarithmic});
   });
 }
@@ -68,7 +68,7 @@ Tensor SoftmaxBackward<kLogarithmic>::run(const Tensor& grad_output, const Tenso
   const Dims dims = check(grad_output, output, axes, input_dtype);
   const at::ScalarType grad_dtype = kernel_input_dtype(input_dtype, output.scalar_type());
   const auto launch = [&](const MapBuffers& buffers) {
-    kernels_for(output).softmax_backward(
+    Backend(output)->softmax_backward(
         {buffers, kernel_dtype(grad_dtype), output.scalar_type() == at::kFloat, kLogarithmic});
   };
   return cast(run_map(output, grad_output, dims, grad_dtype, launch), input_dtype);

@@ -58,7 +58,7 @@ struct StatelessTruncatedNormal {
 
     Tensor output = allocate(shape, dtype.value_or(at::kFloat), key);
     if (!output.is_meta() && output.numel() > 0) {
-      kernels_for(key).truncated_normal(
+      Backend(key)->truncated_normal(
           {kernel_dtype(output.scalar_type()), static_cast<const uint64_t*>(data_of(key)),
            static_cast<const uint64_t*>(data_of(counter.contiguous())), offset.expect_int(),
            output.numel(), mean, std, mutable_data_of(output)});

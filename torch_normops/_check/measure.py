@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from torch_normops._check.workloads import Workload
-from torch_normops._fallback import NO_CUDA, strict
-from torch_normops._library import BUILT_FOR_TORCH, ops
+from torch_normops._fallback import strict
+from torch_normops._library import BUILT_FOR_TORCH, NO_CUDA, ops
 
 _ROUNDS = 15
 
@@ -30,12 +30,20 @@ class Measurement:
         return self.stock / self.ours
 
 
+def devices() -> list[str]:
+    """Those that are present and have kernels."""
+    return ["cpu", "cuda"] if NO_CUDA is None and torch.cuda.is_available() else ["cpu"]
+
+
 def describe_build() -> str:
+    cuda = f"no: {NO_CUDA}" if NO_CUDA else "built, but there is no GPU"
+    if "cuda" in devices():
+        cuda = f"{torch.version.cuda}, {torch.cuda.get_device_name()}"
     return (
         f"torch            {torch.__version__} (built against {BUILT_FOR_TORCH})\n"
         f"instruction set  {ops._cpu_instruction_set()}\n"
         f"threads          {torch.get_num_threads()}\n"
-        f"CUDA             no: {NO_CUDA}"
+        f"CUDA             {cuda}"
     )
 
 
@@ -43,6 +51,8 @@ def _seconds_per_call(call: Callable[[], object], calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):
         call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return (time.perf_counter() - start) / calls
 
 
@@ -55,22 +65,24 @@ def time_interleaved(calls: Sequence[Callable[[], object]], seconds: float) -> l
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def measure(workload: Workload, dtype: torch.dtype, seconds: float) -> Measurement:
-    contest = workload.contest(dtype)
+def measure(workload: Workload, dtype: torch.dtype, device: str, seconds: float) -> Measurement:
+    contest = workload.contest(dtype, device)
     with strict():
         return Measurement(
             workload, contest.error(), *time_interleaved([contest.ours, contest.stock], seconds)
         )
 
 
-def report(workloads: Iterable[Workload], dtype: torch.dtype, seconds: float) -> list[Measurement]:
+def report(
+    workloads: Iterable[Workload], dtype: torch.dtype, device: str, seconds: float
+) -> list[Measurement]:
     """Prints a row as each workload is done, taking about ``seconds`` to time it."""
     row = "{:<26}{:<16}{:>10}{:>10}{:>9}{:>13}  {}".format
-    title = f"cpu, {str(dtype).removeprefix('torch.')}"
+    title = f"{device}, {str(dtype).removeprefix('torch.')}"
     print(row(title, "shape", "ours, us", "torch, us", "speedup", "error/bound", "").rstrip())
     results = []
     for workload in workloads:
-        result = measure(workload, dtype, seconds)
+        result = measure(workload, dtype, device, seconds)
         results.append(result)
         times = f"{result.ours * 1e6:.1f}", f"{result.stock * 1e6:.1f}", f"{result.speedup:.2f}x"
         verdict = f"{result.error:.2f}", "ok" if result.is_right else "WRONG"

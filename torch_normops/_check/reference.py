@@ -91,7 +91,7 @@ def _candidates(words: list[Tensor], dtype: torch.dtype) -> Tensor:
 
 
 def truncated_normal(count: int, key: int, counter: int, dtype: torch.dtype) -> Tensor:
-    """The start of the float32 or float64 stream for a 128-bit counter, on the CPU."""
+    """The start of the float32 or float64 stream for a 128-bit counter."""
     size = 2 if dtype == torch.float64 else 4
     groups = torch.full((math.ceil(count / size), size), math.nan, dtype=dtype)
     unfilled, step = torch.arange(len(groups)), 0

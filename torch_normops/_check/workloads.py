@@ -31,7 +31,8 @@ class Workload:
     channels_last: bool = False
 
     def contest(self, dtype: torch.dtype, device: str = "cpu") -> Contest:
-        x = torch.randn(self.shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+        generator = torch.Generator(device).manual_seed(0)
+        x = torch.randn(self.shape, generator=generator, device=device).to(dtype)
         if self.channels_last:
             x = x.movedim(1, -1).contiguous().movedim(-1, 1)
         return CONTESTS[self.op](x, self.arg)
@@ -96,9 +97,10 @@ def _truncated_normal(x: Tensor, _: Sequence[int]) -> Contest:
 
     def error() -> float:
         stream_dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-        exact = reference.truncated_normal(x.numel(), 1, 2, stream_dtype).double().view(x.shape)
+        with x.device:
+            exact = reference.truncated_normal(x.numel(), 1, 2, stream_dtype).double().view(x.shape)
         bound = accuracy.truncated_normal_bound(exact, x.dtype)
-        return accuracy.share_of_bound(ours().cpu(), exact, bound)
+        return accuracy.share_of_bound(ours(), exact, bound)
 
     return Contest(ours, lambda: torch.nn.init.trunc_normal_(torch.empty_like(x)), error)
 

@@ -23,22 +23,18 @@ class MinMax(NamedTuple):
     argmax: Tensor
 
 
-def max(
-    input: Tensor, dim: Dims | Tensor | None = None, keepdim: bool = False, **kwargs: Any
-) -> Any:
+def max(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """``torch.max``: the largest value, or with ``dim`` the named tuple ``(values, indices)``.
 
     >>> max(torch.tensor([[1.0, 7.0], [7.0, 2.0]]), dim=(0, 1)).indices
     tensor(1)
     """
-    return _extreme("max", input, dim, keepdim, kwargs)
+    return _extreme("max", input, args, kwargs)
 
 
-def min(
-    input: Tensor, dim: Dims | Tensor | None = None, keepdim: bool = False, **kwargs: Any
-) -> Any:
+def min(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """``torch.min``: the smallest value, or with ``dim`` the named tuple ``(values, indices)``."""
-    return _extreme("min", input, dim, keepdim, kwargs)
+    return _extreme("min", input, args, kwargs)
 
 
 def argmax(input: Tensor, dim: Dims | None = None, keepdim: bool = False, **kwargs: Any) -> Tensor:
@@ -83,14 +79,19 @@ def minmax(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Min
     return MinMax(*ops.reduce_minmax.default(input, as_list(dim), keepdim))
 
 
-def _extreme(
-    end: str, input: Tensor, dim: Dims | Tensor | None, keepdim: bool, kwargs: dict[str, Any]
+def _extreme(end: str, input: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # A tensor is the other operand if it stands alone, and a dim if it is named so.
+    if len(args) == 1 and isinstance(args[0], Tensor):
+        allow_fallback(end, "two tensors")
+        return getattr(torch, end)(input, *args, **kwargs)
+    return _reduce(end, input, *args, **kwargs)
+
+
+def _reduce(
+    end: str, input: Tensor, dim: Dims | None = None, keepdim: bool = False, **kwargs: Any
 ) -> Any:
     if dim is None and keepdim and "axis" not in kwargs:
         raise TypeError(f"{end}: keepdim needs a dim, but got None")
-    if isinstance(dim, Tensor):
-        allow_fallback(end, "two tensors")
-        return getattr(torch, end)(input, dim, **kwargs)
     if _falls_back(end, input, kwargs):
         result = _stock(end, input, dim, keepdim, kwargs)
         return getattr(torch.return_types, end)(result) if is_several(dim) else result

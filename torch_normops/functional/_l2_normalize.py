@@ -1,5 +1,6 @@
 """L2 normalization."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -23,5 +24,11 @@ def normalize(
     if p != 2 or out is not None:
         allow_fallback("normalize", "out=" if p == 2 else f"p={p}")
     elif not falls_back("normalize", input):
+        # PyTorch keeps the dim order even of input with gaps, which the op has to copy anyway.
+        if (
+            not input.is_contiguous()
+            and torch.empty_like(input, device="meta").stride() != input.stride()
+        ):
+            input = input.clone()
         return ops.l2_normalize.default(input, as_list(dim), eps)
     return F.normalize(input, p, dim, eps, out)  # type: ignore[arg-type]

@@ -24,22 +24,24 @@ NORMOPS_INLINE T where_beats(V later, V earlier, T if_so, T otherwise) {
   return earlier == earlier ? (later <= earlier ? otherwise : if_so) : otherwise;
 }
 
-template <class V>
+template <class V, class Index = IndexOf<V>>
 struct IndexedMaximum {
   V value;
-  IndexOf<V> index;
+  Index index;
 
   // Takes in an element that comes after all those seen so far.
-  NORMOPS_INLINE IndexedMaximum then(V later, IndexOf<V> later_index) const {
+  NORMOPS_INLINE IndexedMaximum then(V later, Index later_index) const {
     return {where_beats(later, value, later, value), where_beats(later, value, later_index, index)};
   }
 };
 
 // The indices settle ties, so the two may have come in either order.
-template <class V>
-NORMOPS_INLINE IndexedMaximum<V> merge(IndexedMaximum<V> a, IndexedMaximum<V> b) {
+template <class V, class Index>
+NORMOPS_INLINE IndexedMaximum<V, Index> merge(IndexedMaximum<V, Index> a,
+                                              IndexedMaximum<V, Index> b) {
   const auto in_order = a.index <= b.index;
-  const IndexedMaximum<V> earlier{in_order ? a.value : b.value, in_order ? a.index : b.index};
+  const IndexedMaximum<V, Index> earlier{in_order ? a.value : b.value,
+                                         in_order ? a.index : b.index};
   return earlier.then(in_order ? b.value : a.value, in_order ? b.index : a.index);
 }
 

@@ -12,11 +12,16 @@ struct SquareSum {
   V dot;      // the sum of x * scale * grad; backward only
 };
 
-// Whether an unscaled sum of squares can be trusted, with room left to merge it and to multiply
-// its elements by gradients.
-template <class V>
-NORMOPS_INLINE auto is_well_scaled(V squares) {
-  return larger(splat<V>(0x1p-40), smaller(splat<V>(0x1p40), squares)) == squares;
+// Whether unscaled sums lost nothing to overflow or underflow, and have room left to be merged.
+template <bool kWithDot, class V>
+NORMOPS_INLINE auto is_well_scaled(SquareSum<V> sums) {
+  const V squares = larger(splat<V>(0x1p-40), smaller(splat<V>(0x1p40), sums.squares));
+  if constexpr (kWithDot) {
+    const V dot = larger(splat<V>(0x1p-100), smaller(splat<V>(0x1p80), magnitude(sums.dot)));
+    return squares == sums.squares && dot == magnitude(sums.dot);
+  } else {
+    return squares == sums.squares;
+  }
 }
 
 // The power of two that brings `x` into [1, 2), or as near as a normal number can.

@@ -48,8 +48,6 @@ template <class T, int kEnds>
 struct Extrema : ReduceOp {
   using V = VectorFor<T>;
   using State = Bounds<V, kEnds>;
-  // There is no second pass to stay in cache for, and nothing to round.
-  static constexpr int64_t kRowSteps = 2048;
 
   const ExtremeResult* ends;
   BitsOf<V> sign[kEnds]{};

@@ -1,9 +1,9 @@
-// GroupNorm's step from input to activation, which the backward pass must repeat exactly.
+// GroupNorm's parameters and statistics, laid out by channel for vector lanes to load.
 #pragma once
 
 #include <algorithm>
 
-#include "core/states/moments.h"
+#include "core/maps/group_norm.h"
 #include "cpu/kernels/group_tiling.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -54,21 +54,11 @@ struct ChannelNorms {
                   normops::inverse_deviation(group_variance[group], problem.eps));
     }
   }
-};
 
-template <class V>
-struct LaneNorms {
-  V mean, inverse_deviation, scale, bias;
-
-  NORMOPS_INLINE LaneNorms(const ChannelNorms<ScalarOf<V>>& norms, const ChannelLanes<V>& channels)
-      : mean(channels.read(norms.mean)),
-        inverse_deviation(channels.read(norms.inverse_deviation)),
-        scale(channels.read(norms.weight) * inverse_deviation),
-        bias(channels.read(norms.bias)) {}
-
-  // The mean is subtracted first: folded into the bias, it would cancel against x * scale.
-  NORMOPS_INLINE V affine(V x) const { return multiply_add(x - mean, scale, bias); }
-  NORMOPS_INLINE V standardized(V x) const { return (x - mean) * inverse_deviation; }
+  template <Activation kActivation, class V>
+  NORMOPS_INLINE ChannelNorm<kActivation, V> of(const ChannelLanes<V>& lanes) const {
+    return {lanes.read(mean), lanes.read(inverse_deviation), lanes.read(weight), lanes.read(bias)};
+  }
 };
 
 }  // namespace normops::cpu::NORMOPS_ISA

@@ -1,4 +1,4 @@
-#include "core/states/sums.h"
+#include "core/states/moments.h"
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/group_affine.h"
 
@@ -50,7 +50,6 @@ class GroupNorm {
   using V = Vector<S>;
 
   // The workspace holds the unit's statistics by channel, then moments by chunk and group.
-  // Moments are merged in double, where rounding the chunks' means cannot add to the variance.
   Moments<double>* moments_of(void* workspace, int64_t chunk) const {
     S* after_norms = static_cast<S*>(workspace) + 2 * tiling_.unit_channels();
     return reinterpret_cast<Moments<double>*>(after_norms) + chunk * tiling_.unit_groups();
@@ -63,26 +62,11 @@ class GroupNorm {
             parameters_.bias() + first};
   }
 
-  template <class Slice>
-  NORMOPS_INLINE V sum(const Slice& slice) const {
-    const auto absorb = [&](Sum<V> sum, Position at)
-                            NORMOPS_BODY { return merge(sum, {io_.source_at(at)}); };
-    return slice.reduce(Sum<V>{}, absorb).total;
-  }
-
-  template <class Slice>
-  NORMOPS_INLINE SumPair<V> sums_around(V pivot, const Slice& slice) const {
-    return slice.reduce(SumPair<V>{}, [&](SumPair<V> sums, Position at) NORMOPS_BODY {
-      const V deviation = io_.source_at(at) - pivot;
-      return SumPair<V>{sums.first + deviation, multiply_add(deviation, deviation, sums.second)};
-    });
-  }
-
   Moments<double> measure_group(const GroupChunk& chunk) const {
     const RowSlice<V> slice{tiling_.lanes(), chunk.offset, 0, chunk.channels * chunk.pixels};
     const int64_t leading = pivot_count(slice.rows, kWidth<V>);
-    const V pivot = sum(slice.part(0, leading)) / static_cast<S>(leading);
-    const SumPair<V> sums = sums_around(pivot, slice);
+    const V pivot = sum_of(slice.part(0, leading), io_) / static_cast<S>(leading);
+    const SumPair<V> sums = sums_around(pivot, slice, io_);
     return Moments<double>::around(pivot[0], slice.rows, sums.first[0], sums.second[0]);
   }
 
@@ -97,10 +81,10 @@ class GroupNorm {
     leading.pixels = pivot_count(chunk.pixels, kColumnRows);
     const S share = S{1} / static_cast<S>(leading.pixels);
     tiling_.for_each_slice(leading, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
-      channels.add_to(pivots, sum(slice) * share);
+      channels.add_to(pivots, sum_of(slice, io_) * share);
     });
     tiling_.for_each_slice(chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
-      const SumPair<V> around = sums_around(channels.read(pivots), slice);
+      const SumPair<V> around = sums_around(channels.read(pivots), slice, io_);
       channels.add_to(sums, around.first);
       channels.add_to(squares, around.second);
     });
@@ -134,8 +118,8 @@ class GroupNorm {
       merge_pairwise(moments_of(workspace, 0), tiling_.chunks(), groups);
       for (int64_t group = 0; group < groups; ++group) {
         const Moments<double>& moments = moments_of(workspace, 0)[group];
-        mean[group] = static_cast<S>(moments.mean);
-        variance[group] = static_cast<S>(moments.variance());
+        mean[group] = static_cast<S>(moments.mean());
+        variance[group] = static_cast<S>(moments.variance);
       }
     }
     norms_of(unit, workspace).spread(args_.problem, groups, mean, variance);
@@ -145,10 +129,9 @@ class GroupNorm {
   void normalize(const GroupChunk& chunk, const ChannelNorms<S> norms) const {
     const Buffers<T> io = io_;
     tiling_.for_each_slice(chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
-      const LaneNorms<V> lane(norms, channels);
-      write_slice(slice, io, [&](Position at) NORMOPS_BODY {
-        return activate<kActivation>(lane.affine(io.source_at(at)));
-      });
+      const auto norm = norms.template of<kActivation>(channels);
+      write_slice(slice, io,
+                  [&](Position at) NORMOPS_BODY { return norm.forward(io.source_at(at)); });
     });
   }
 

@@ -1,11 +1,3 @@
-// With h the standardized input, g the gradient before the activation, and M elements in a group:
-//
-//   grad_bias   = sum(g)        grad_weight = sum(g h)
-//   grad_input  = (g weight - (sum(g weight) + h sum(g h weight)) / M) / deviation
-//               + (grad_mean + 2 h deviation grad_variance) / M
-//
-// One pass takes the two sums for each channel; a second writes grad_input.
-#include "core/states/sums.h"
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/group_affine.h"
 
@@ -104,11 +96,9 @@ class GroupNormBackward {
     S* sums = band_sums(workspace, chunk.band);
     S* moments = sums + tiling_.unit_channels();
     tiling_.for_each_slice(chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
-      const LaneNorms<V> lane(norms, channels);
+      const auto norm = norms.template of<kActivation>(channels);
       const auto absorb = [&](SumPair<V> pair, Position at) NORMOPS_BODY {
-        const V x = io.source_at(at);
-        const V g = activation_backward<kActivation>(io.grad_at(at), lane.affine(x));
-        return SumPair<V>{pair.first + g, multiply_add(g, lane.standardized(x), pair.second)};
+        return norm.accumulate(pair, io.source_at(at), io.grad_at(at));
       };
       const SumPair<V> pair = slice.reduce(SumPair<V>{}, absorb);
       channels.add_to(sums, pair.first);
@@ -116,7 +106,6 @@ class GroupNormBackward {
     });
   }
 
-  // Leaves grad_input as g weight / deviation + h slope + offset.
   void finish_unit(int64_t unit, void* workspace, Totals* totals) const {
     const int64_t channels = tiling_.unit_channels();
     std::fill_n(totals, channels, Totals{});
@@ -129,7 +118,6 @@ class GroupNormBackward {
 
     const ChannelNorms<S> norms = norms_of(unit, workspace);
     const int64_t size = geometry_.channels_per_group();
-    const double share = 1 / static_cast<double>(size * geometry_.pixels);
     int64_t group = unit * tiling_.unit_groups();
     for (int64_t first = 0; first < channels; first += size, ++group) {
       Totals weighted{};
@@ -138,17 +126,10 @@ class GroupNormBackward {
         weighted =
             merge(weighted, {weight * totals[channel].first, weight * totals[channel].second});
       }
-      const double inverse = norms.inverse_deviation[first];
-      double slope = -inverse * weighted.second;
-      double offset = -inverse * weighted.first;
-      if (args_.grad_variance != nullptr) {
-        slope += 2 / inverse * static_cast<const S*>(args_.grad_variance)[group];
-      }
-      if (args_.grad_mean != nullptr) {
-        offset += static_cast<const S*>(args_.grad_mean)[group];
-      }
-      std::fill_n(row(workspace, kSlope) + first, size, static_cast<S>(slope * share));
-      std::fill_n(row(workspace, kOffset) + first, size, static_cast<S>(offset * share));
+      const auto terms =
+          group_gradient<S, double>(args_, group, weighted, norms.inverse_deviation[first]);
+      std::fill_n(row(workspace, kSlope) + first, size, terms.slope);
+      std::fill_n(row(workspace, kOffset) + first, size, terms.offset);
     }
   }
 
@@ -159,13 +140,10 @@ class GroupNormBackward {
     const S* slopes = row(workspace, kSlope);
     const S* offsets = row(workspace, kOffset);
     const auto write = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
-      const LaneNorms<V> lane(norms, channels);
-      const V slope = channels.read(slopes);
-      const V offset = channels.read(offsets);
+      const auto norm = norms.template of<kActivation>(channels);
+      const GroupGradient<V> terms{channels.read(slopes), channels.read(offsets)};
       write_slice(slice, io, [&](Position at) NORMOPS_BODY {
-        const V x = io.source_at(at);
-        const V g = activation_backward<kActivation>(io.grad_at(at), lane.affine(x));
-        return multiply_add(g, lane.scale, multiply_add(lane.standardized(x), slope, offset));
+        return norm.backward(io.source_at(at), io.grad_at(at), terms);
       });
     };
     tiling_.for_each_slice(tiling_.chunk(unit, index), write);

@@ -52,7 +52,7 @@ class GroupTiling {
         pixel_stride_(geometry.channels_last ? geometry.channels : 1),
         lanes_(in_columns() ? 1 : pixel_stride_),
         band_pixels_(in_columns() ? column_band_pixels(geometry.pixels)
-                                  : MapOp::kRowSteps * lanes_.rows_per_step()),
+                                  : kMapSteps * lanes_.rows_per_step()),
         bands_(divide_up(geometry.pixels, band_pixels_)),
         chunk_channels_(geometry.channels_last
                             ? unit_channels_

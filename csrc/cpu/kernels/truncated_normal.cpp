@@ -78,11 +78,7 @@ class GroupBatch {
     V clearance = splat<V>(1);
     for (const Candidates<V>& block : {first_block, draw_block(numbers, 1)}) {
       for (const V& value : block.value) {
-        // A rejected value does not advance `filled`, so the next one replaces it.
-        for (int slot = 0; slot < kGroupSize; ++slot) {
-          kept.value[slot] = filled == slot ? value : kept.value[slot];
-        }
-        filled = magnitude(value) < Stream<S>::kBound ? filled + 1 : filled;
+        offer(kept, filled, value);
         clearance = smaller(clearance, distance_to_bound(value));
       }
     }

@@ -33,9 +33,6 @@
 #define NORMOPS_VECTOR_BYTES 16
 #endif
 
-// For the lambdas that make up a loop body: left to itself, the compiler calls the larger ones.
-#define NORMOPS_BODY __attribute__((always_inline))
-
 namespace normops::cpu::NORMOPS_ISA {
 
 template <class Element, int kCount>
@@ -77,7 +74,7 @@ NORMOPS_INLINE IndexOf<V> splat_index(int64_t index) {
 
 // Whether a comparison holds in every lane.
 template <class Mask>
-NORMOPS_INLINE bool all(Mask mask) {
+NORMOPS_INLINE bool all_lanes(Mask mask) {
 #if defined(__AVX512F__)
   return _mm512_movepi32_mask(reinterpret<__m512i>(mask)) == 0xFFFF;
 #elif defined(NORMOPS_X86)

@@ -1,31 +1,16 @@
-// What `walk` asks of an op. Every op has
-//
-//   State fold(slice, buffers)   summarizes a slice; merge(earlier, later) joins two summaries
-//
-// and is either a MapOp, which goes on to write an element for each that it read:
-//
-//   Factors finish(State)
-//   V apply(Factors, buffers, position)
-//
-// or a ReduceOp, which keeps only the state:
+// What `walk` asks of an op. It is either a map (see core/maps/map.h), or a ReduceOp, which has
+// `fold` too but keeps only the state:
 //
 //   void emit(State, Slots)
 #pragma once
 
 #include "core/geometry.h"
 #include "core/kernels.h"
+#include "core/maps/map.h"
 #include "cpu/runtime.h"
 #include "cpu/walk/slices.h"
 
 namespace normops::cpu::NORMOPS_ISA {
-
-struct MapOp {
-  static constexpr bool kMaps = true;
-  // Set by an op with `map_whole(slice, buffers)`, a shortcut for a reduction that is one slice.
-  static constexpr bool kHasShortcut = false;
-  // Vectors in one row slice: few enough for the L1 cache, and for float32 running sums.
-  static constexpr int64_t kRowSteps = 256;
-};
 
 struct ReduceOp {
   static constexpr bool kMaps = false;
@@ -61,6 +46,11 @@ struct Buffers {
     store(result + at.offset, x, at.lanes);
   }
 
+  template <class Slice, class Value>
+  NORMOPS_INLINE void write_steps(const Slice& slice, const Value& value) const {
+    slice.for_each([&](Position at) NORMOPS_BODY { write(at, value(at)); });
+  }
+
   // A pass that is busy with arithmetic asks for the memory of the passes to come.
   NORMOPS_INLINE void prefetch_source(Position at, int64_t ahead) const {
     prefetch(source, at.offset + ahead);
@@ -83,7 +73,7 @@ NORMOPS_INLINE void write_slice(const ColumnSlice<V>& slice, const Io& io, const
   if (io.streams && slice.stride % kWidth<V> == 0 && lanes_past_alignment(io.result) == 0) {
     slice.for_each([&](Position at) NORMOPS_BODY { stream(io.result + at.offset, value(at)); });
   } else {
-    slice.for_each([&](Position at) NORMOPS_BODY { io.write(at, value(at)); });
+    io.write_steps(slice, value);
   }
 }
 
@@ -94,7 +84,7 @@ NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Va
   // Streaming leaves the read path idle. This distance was the best of 1K to 64K elements.
   constexpr int64_t kAhead = 4096;
   if (!io.streams || slice.lanes.inner() != 1 || slice.rows < kLeastStreamed) {
-    return slice.for_each([&](Position at) NORMOPS_BODY { io.write(at, value(at)); });
+    return io.write_steps(slice, value);
   }
   const int64_t end = slice.offset + slice.rows;
   for (int64_t next = slice.offset; next < end;) {

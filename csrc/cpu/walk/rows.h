@@ -6,12 +6,15 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
+// A ReduceOp has no second pass to stay in cache for, and nothing to round.
+inline constexpr int64_t kReduceSteps = 2048;
+
 template <class Op, class Io>
 void walk_rows(const Geometry geometry, const Io io, const Op& op) {
   using V = typename Io::V;
   const RowLanes<V> lanes(geometry.inner);
   const int64_t row_elements = geometry.reduced * geometry.inner;
-  const int64_t chunk_rows = Op::kRowSteps * lanes.rows_per_step();
+  const int64_t chunk_rows = (Op::kMaps ? kMapSteps : kReduceSteps) * lanes.rows_per_step();
   const auto whole_row = [&](int64_t row) {
     return RowSlice<V>{lanes, row * row_elements, 0, geometry.reduced};
   };

@@ -17,6 +17,9 @@ struct Position {
   int64_t ahead = 0;  // if not 0, each access prefetches this many elements further on
 };
 
+// Vectors in a map's slice: few enough for the L1 cache, and for float32 running sums.
+inline constexpr int64_t kMapSteps = 256;
+
 // How a [reduced, inner] block with `inner` below the vector width is spread over lanes: each
 // step takes a power of two of its rows. An inner size of 1 is the ordinary contiguous row.
 template <class V>
@@ -72,9 +75,13 @@ class RowLanes {
 // Contiguous memory, with lanes along the reduced dim.
 template <class V>
 struct RowSlice {
+  static constexpr int64_t kMostSteps = kMapSteps;
+
   const RowLanes<V>& lanes;
   int64_t offset;
   int64_t first_row, rows;  // along the reduced dim
+
+  static NORMOPS_INLINE bool all(IndexOf<V> condition) { return all_lanes(condition); }
 
   // Which rows the lanes at a position hold, counted from `first_row`.
   NORMOPS_INLINE IndexOf<V> row_at(Position at) const {
@@ -146,10 +153,14 @@ struct RowSlice {
 // Strided memory, with each lane a reduction of its own.
 template <class V>
 struct ColumnSlice {
+  static constexpr int64_t kMostSteps = kMapSteps;
+
   int64_t offset, stride;
   int64_t first_row, rows;
   int lanes;
   int64_t prefetch_ahead = 0;
+
+  static NORMOPS_INLINE bool all(IndexOf<V> condition) { return all_lanes(condition); }
 
   NORMOPS_INLINE IndexOf<V> row_at(Position at) const { return splat_index<V>(at.step); }
   NORMOPS_INLINE int64_t ahead() const { return kWidth<V>; }

@@ -1,0 +1,92 @@
+// GroupNorm's arithmetic, once a group's statistics are known.
+//
+// With h the standardized input, g the gradient before the activation, and M elements in a group:
+//
+//   grad_bias   = sum(g)        grad_weight = sum(g h)
+//   grad_input  = (g weight - (sum(g weight) + h sum(g h weight)) / M) / deviation
+//               + (grad_mean + 2 h deviation grad_variance) / M
+//
+// So the backward pass takes two sums for each channel, and then writes grad_input.
+#pragma once
+
+#include "core/kernels.h"
+#include "core/states/sums.h"
+
+namespace normops {
+
+// NaN for a variance that overflowed, where 0 would pass off zeros as the normalized values.
+template <class S, class Eps>
+NORMOPS_INLINE S inverse_deviation(S variance, Eps eps) {
+  return static_cast<S>(1 / square_root(variance + eps)) + variance * S{};
+}
+
+// What a group adds to its grad_input: h * slope + offset.
+template <class V>
+struct GroupGradient {
+  V slope, offset;
+};
+
+// `weighted` holds the group's sums of g weight and of g h weight. S is the statistics' type.
+template <class S, class Total>
+NORMOPS_INLINE GroupGradient<S> group_gradient(const GroupNormBackwardArgs& args, int64_t group,
+                                               SumPair<Total> weighted, Total inverse_deviation) {
+  Total slope = -inverse_deviation * weighted.second;
+  Total offset = -inverse_deviation * weighted.first;
+  if (args.grad_variance != nullptr) {
+    slope += 2 / inverse_deviation * static_cast<const S*>(args.grad_variance)[group];
+  }
+  if (args.grad_mean != nullptr) {
+    offset += static_cast<const S*>(args.grad_mean)[group];
+  }
+  const auto count = static_cast<Total>(args.problem.geometry.group_elements());
+  return {static_cast<S>(slope / count), static_cast<S>(offset / count)};
+}
+
+// The steps for the elements of one channel.
+template <Activation kActivation, class V>
+class ChannelNorm {
+ public:
+  NORMOPS_INLINE ChannelNorm(V mean, V inverse_deviation, V weight, V bias)
+      : mean_(mean),
+        inverse_deviation_(inverse_deviation),
+        scale_(weight * inverse_deviation),
+        bias_(bias) {}
+
+  NORMOPS_INLINE V forward(V x) const { return activate<kActivation>(affine(x)); }
+
+  // Adds one element to the sums of g and of g h.
+  NORMOPS_INLINE SumPair<V> accumulate(SumPair<V> sums, V x, V grad) const {
+    const V g = activation_backward<kActivation>(grad, affine(x));
+    return {sums.first + g, multiply_add(g, standardized(x), sums.second)};
+  }
+
+  NORMOPS_INLINE V backward(V x, V grad, GroupGradient<V> group) const {
+    const V g = activation_backward<kActivation>(grad, affine(x));
+    return multiply_add(g, scale_, multiply_add(standardized(x), group.slope, group.offset));
+  }
+
+ private:
+  // The mean is subtracted first: folded into the bias, it would cancel against x * scale.
+  NORMOPS_INLINE V affine(V x) const { return multiply_add(x - mean_, scale_, bias_); }
+  NORMOPS_INLINE V standardized(V x) const { return (x - mean_) * inverse_deviation_; }
+
+  V mean_, inverse_deviation_, scale_, bias_;
+};
+
+// The two passes over a slice (see map.h) that give its moments.
+template <class Slice, class Io, class V = typename Io::V>
+NORMOPS_KERNEL_CODE V sum_of(const Slice& slice, const Io& io) {
+  const auto absorb = [&](Sum<V> sum, auto at)
+                          NORMOPS_BODY { return merge(sum, {io.source_at(at)}); };
+  return slice.reduce(Sum<V>{}, absorb).total;
+}
+
+template <class Slice, class Io, class V>
+NORMOPS_KERNEL_CODE SumPair<V> sums_around(V pivot, const Slice& slice, const Io& io) {
+  return slice.reduce(SumPair<V>{}, [&](SumPair<V> sums, auto at) NORMOPS_BODY {
+    const V deviation = io.source_at(at) - pivot;
+    return SumPair<V>{sums.first + deviation, multiply_add(deviation, deviation, sums.second)};
+  });
+}
+
+}  // namespace normops

@@ -1,0 +1,25 @@
+// A map reduces each line of its source, then writes an element for each that it read. It is
+// written once, for vectors on the CPU and for threads on the GPU:
+//
+//   State fold(slice, io)       summarizes a slice; merge(earlier, later) joins two summaries
+//   Factors finish(State)
+//   V apply(Factors, io, at)    the result at one position
+//
+// A slice is as much of a line as is cheap to pass over several times. The backend supplies it:
+//
+//   slice.reduce(empty, absorb)     folds every position in with absorb(state, at), and gives each
+//                                   lane or thread the state of its own line's whole slice
+//   slice.all(condition)            whether it holds for all lines that must reduce in step
+//   io.source_at(at), io.grad_at(at)
+#pragma once
+
+namespace normops {
+
+struct MapOp {
+  static constexpr bool kMaps = true;
+  static constexpr bool kReadsGrad = false;
+  // Set by an op with `map_whole(slice, io)`, a shortcut for a line that is a single slice.
+  static constexpr bool kHasShortcut = false;
+};
+
+}  // namespace normops

@@ -1,0 +1,123 @@
+#pragma once
+
+#include "core/maps/map.h"
+#include "core/states/exp_sum.h"
+#include "core/states/maximum.h"
+#include "core/states/sums.h"
+
+namespace normops {
+
+// NaN need not survive here: it reaches the sum through exp.
+template <class Slice, class Io, class V = typename Io::V>
+NORMOPS_KERNEL_CODE V maximum_of(const Slice& slice, const Io& io) {
+  const auto absorb = [&](Peak<V> peak, auto at)
+                          NORMOPS_BODY { return merge(peak, {io.source_at(at)}); };
+  return slice.reduce(Peak<V>::lowest(), absorb).value;
+}
+
+template <class V>
+struct Softmax : MapOp {
+  static constexpr bool kHasShortcut = true;
+  using State = ExpSum<V>;
+  struct Factors {
+    V maximum, scale;
+  };
+
+  template <class Slice, class Io>
+  NORMOPS_KERNEL_CODE State fold(const Slice& slice, const Io& io) const {
+    const V maximum = maximum_of(slice, io);
+    const V shift = finite_shift(maximum);
+    const auto absorb = [&](Sum<V> sum, auto at) NORMOPS_BODY {
+      io.prefetch_source(at, slice.ahead());
+      return merge(sum, {exp_nonpositive(io.source_at(at) - shift)});
+    };
+    return {maximum, slice.reduce(Sum<V>{}, absorb).total - 1};
+  }
+
+  NORMOPS_KERNEL_CODE Factors finish(State state) const { return {state.maximum, 1 / state.sum()}; }
+
+  template <class Io, class Position>
+  NORMOPS_KERNEL_CODE V apply(Factors factors, const Io& io, Position at) const {
+    return exp_nonpositive(io.source_at(at) - factors.maximum) * factors.scale;
+  }
+
+  // Keeps the exponentials instead of taking them twice.
+  template <class Slice, class Io>
+  NORMOPS_KERNEL_CODE void map_whole(const Slice& slice, const Io& io) const {
+    V powers[Slice::kMostSteps];
+    const V maximum = maximum_of(slice, io);
+    const auto absorb = [&](Sum<V> sum, auto at) NORMOPS_BODY {
+      io.prefetch_source(at, slice.ahead());
+      io.prefetch_result(at, 0);
+      powers[at.step] = exp_nonpositive(io.source_at(at) - maximum);
+      return merge(sum, {powers[at.step]});
+    };
+    const V scale = 1 / slice.reduce(Sum<V>{}, absorb).total;
+    io.write_steps(slice, [&](auto at) NORMOPS_BODY { return powers[at.step] * scale; });
+  }
+};
+
+template <class V>
+struct LogSoftmax : MapOp {
+  using State = ExpSum<V>;
+  struct Factors {
+    V maximum, log_sum;
+  };
+
+  template <class Slice, class Io>
+  NORMOPS_KERNEL_CODE State fold(const Slice& slice, const Io& io) const {
+    const V maximum = maximum_of(slice, io);
+    const V shift = finite_shift(maximum);
+    // The maxima are counted apart from the terms that they would swamp.
+    const auto absorb = [&](SumPair<V> sums, auto at) NORMOPS_BODY {
+      io.prefetch_source(at, slice.ahead());
+      const V gap = io.source_at(at) - shift;
+      return SumPair<V>{gap == 0 ? sums.first + 1 : sums.first,
+                        gap == 0 ? sums.second : sums.second + exp_nonpositive(gap)};
+    };
+    const auto [maxima, others] = slice.reduce(SumPair<V>{}, absorb);
+    return {maximum, (maxima - 1) + others};
+  }
+
+  NORMOPS_KERNEL_CODE Factors finish(State state) const { return {state.maximum, state.log_sum()}; }
+
+  template <class Io, class Position>
+  NORMOPS_KERNEL_CODE V apply(Factors factors, const Io& io, Position at) const {
+    return (io.source_at(at) - factors.maximum) - factors.log_sum;
+  }
+};
+
+// From the output y: y * (grad - sum(y * grad)), or grad - exp(y) * sum(grad) for log_softmax.
+template <class V, class Output, bool kLogarithmic>
+struct SoftmaxBackward : MapOp {
+  static constexpr bool kReadsGrad = true;
+  using State = SumPair<V>;  // the sum in the formula, and that of y
+  using Factors = V;
+  static constexpr bool kRenormalizes = !kLogarithmic && sizeof(Output) == 2;
+
+  template <class Slice, class Io>
+  NORMOPS_KERNEL_CODE State fold(const Slice& slice, const Io& io) const {
+    return slice.reduce(State{}, [&](State sums, auto at) NORMOPS_BODY {
+      if constexpr (kLogarithmic) {
+        return State{sums.first + io.grad_at(at), V{}};
+      } else {
+        const V y = io.source_at(at);
+        return State{multiply_add(y, io.grad_at(at), sums.first),
+                     kRenormalizes ? sums.second + y : V{}};
+      }
+    });
+  }
+
+  NORMOPS_KERNEL_CODE V finish(State sums) const {
+    return kRenormalizes ? renormalized(sums.first, sums.second) : sums.first;
+  }
+
+  template <class Io, class Position>
+  NORMOPS_KERNEL_CODE V apply(V sum, const Io& io, Position at) const {
+    const V y = io.source_at(at);
+    return kLogarithmic ? multiply_add(exp_nonpositive(y), -sum, io.grad_at(at))
+                        : y * (io.grad_at(at) - sum);
+  }
+};
+
+}  // namespace normops

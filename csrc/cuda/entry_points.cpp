@@ -1,0 +1,10 @@
+#include "cuda/entry_points.h"
+
+namespace normops::cuda {
+
+const Kernels kKernels{
+    group_norm,   group_norm_backward,   softmax, softmax_backward,
+    l2_normalize, l2_normalize_backward, extrema, truncated_normal,
+};
+
+}  // namespace normops::cuda

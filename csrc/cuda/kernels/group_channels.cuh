@@ -1,0 +1,68 @@
+// GroupNorm seen one channel of one sample at a time, which works in both layouts.
+#pragma once
+
+#include "core/maps/group_norm.h"
+#include "cuda/walk/walk.cuh"
+
+namespace normops::cuda {
+
+// Its lines are numbered sample * channels + channel.
+inline Geometry by_channel(const GroupGeometry& geometry) {
+  return geometry.channels_last ? Geometry{geometry.samples, geometry.pixels, geometry.channels}
+                                : Geometry{geometry.samples * geometry.channels, geometry.pixels, 1};
+}
+
+// A parameter is in the input's type T or in float32, and is read as it is.
+template <class T>
+NORMOPS_KERNEL_CODE Compute<T> parameter_at(ChannelVector<const void> parameter, int64_t channel,
+                                            Compute<T> neutral) {
+  if (parameter.data == nullptr) {
+    return neutral;
+  }
+  return parameter.dtype == DType::Float32 ? static_cast<const float*>(parameter.data)[channel]
+                                           : widen(static_cast<const T*>(parameter.data)[channel]);
+}
+
+template <class S>
+struct GroupScale {
+  S mean, inverse_deviation;
+};
+
+// The parameters and the stored statistics.
+template <class T>
+struct GroupTables {
+  using S = Compute<T>;
+
+  GroupGeometry geometry;
+  int64_t group_channels;
+  ChannelVector<const void> weight, bias;
+  const S* mean;
+  const S* variance;
+  S eps;
+
+  GroupTables(const GroupNormProblem& problem, const void* means, const void* variances)
+      : geometry(problem.geometry),
+        group_channels(geometry.channels_per_group()),
+        weight(problem.weight),
+        bias(problem.bias),
+        mean(static_cast<const S*>(means)),
+        variance(static_cast<const S*>(variances)),
+        eps(static_cast<S>(problem.eps)) {}
+
+  NORMOPS_KERNEL_CODE GroupScale<S> scale_of(int64_t group) const {
+    return {mean[group], inverse_deviation(variance[group], eps)};
+  }
+
+  template <Activation kActivation>
+  NORMOPS_KERNEL_CODE ChannelNorm<kActivation, S> norm(GroupScale<S> scale, int64_t channel) const {
+    return {scale.mean, scale.inverse_deviation, parameter_at<T>(weight, channel, 1),
+            parameter_at<T>(bias, channel, 0)};
+  }
+
+  template <Activation kActivation>
+  NORMOPS_KERNEL_CODE ChannelNorm<kActivation, S> norm_of_line(int64_t line) const {
+    return norm<kActivation>(scale_of(line / group_channels), line % geometry.channels);
+  }
+};
+
+}  // namespace normops::cuda

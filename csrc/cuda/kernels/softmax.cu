@@ -1,0 +1,18 @@
+#include "core/maps/softmax.h"
+#include "cuda/entry_points.h"
+#include "cuda/walk/walk.cuh"
+
+namespace normops::cuda {
+
+void softmax(const SoftmaxArgs& args) {
+  with_softmax_dtypes(args, [&](auto input, auto output) {
+    using Input = decltype(input);
+    if (args.logarithmic) {
+      walk_map<Input, decltype(output)>(args.buffers, LogSoftmax<Compute<Input>>{});
+    } else {
+      walk_map<Input, decltype(output)>(args.buffers, Softmax<Compute<Input>>{});
+    }
+  });
+}
+
+}  // namespace normops::cuda

@@ -1,0 +1,98 @@
+// How a reduction is spread over threads and blocks: pure functions of the geometry.
+#pragma once
+
+#include <cstddef>
+
+#include "core/geometry.h"
+
+namespace normops::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr int kMostRowThreads = 1024;
+inline constexpr int kBlockThreads = 256;  // wherever the row does not decide
+inline constexpr int kLargestState = 32;   // bytes
+
+// Every threshold. They follow from the H100's data sheet and have not been tuned on a card.
+struct Thresholds {
+  // A short row gets as many threads as leave each this many packs, so that a warp reads whole
+  // lines.
+  static constexpr int kShortRowPacks = 2;
+  // Warps with a row each share a block of this size.
+  static constexpr int kWarpRowsThreads = 128;
+  // Fewer rows than this cannot fill the card, and are split if they have at least...
+  static constexpr int64_t kFewRows = 128;
+  // ...this many chunks. A split costs two more launches and a second read.
+  static constexpr int64_t kLeastChunks = 2;
+  // Shared memory for a tile: five or six blocks to a multiprocessor, and no opt-in.
+  static constexpr int kTileBytes = 36 << 10;
+  // Tiles shrink, down to kLeastTile elements, until there are this many.
+  static constexpr int64_t kEnoughTiles = 512;
+  static constexpr int64_t kLeastTile = 2048;
+  // A tile's width is a multiple of two 32-byte sectors, and four such where columns are split.
+  static constexpr int kWidthBytes = 64;
+  static constexpr int kSplitWidthBytes = 256;
+  // Partial states that each thread of a merge takes before more threads join in.
+  static constexpr int kStatesPerThread = 4;
+};
+
+enum class Regime : uint8_t {
+  PartialWarpRows,  // several rows to a warp
+  WarpRows,
+  BlockRows,  // the row in the registers of one block
+  SplitRows,
+  WholeSamples,  // one or more [reduced, inner] samples in a block's shared memory
+  WholeColumns,
+  SplitColumns,
+  Other,  // not a walk
+};
+
+struct Grid {
+  Regime regime;
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes;
+};
+
+// 32 registers of data, counted as they are once converted: a block of 1024 threads has 64 each.
+NORMOPS_INLINE constexpr int thread_packs(int pack, int compute_bytes, int sources) {
+  return 32 * 4 / (pack * compute_bytes * sources);
+}
+
+// What a plan must know of an op and its buffers.
+struct Footprint {
+  int pack;          // elements in one access
+  int thread_packs;  // packs that a thread can keep in registers
+  int source_bytes;  // of an element
+  int tile_bytes;    // of shared memory for an element, over all buffers
+  int skew;          // elements from the last pack boundary to the start of the buffers
+};
+
+// A team is a power of two of consecutive threads that share a line.
+struct RowPlan {
+  Grid grid;
+  int team;
+  int chunk_rows;
+  int64_t chunks;
+};
+
+// A tile is `samples` x `rows` x `columns`. Several samples are always whole ones.
+struct ColumnPlan {
+  Grid grid;
+  int samples, rows, columns;
+  int pitch;     // between the rows of a tile in shared memory
+  int capacity;  // elements in each of the tile's buffers
+  int lanes;     // lines in progress at once; thread t takes line t % lanes...
+  int team;      // ...with this many threads to a line
+  int64_t chunks, strips;
+};
+
+struct MergePlan {
+  Grid grid;
+  int team;
+};
+
+RowPlan plan_rows(const Geometry& geometry, const Footprint& footprint);  // for inner == 1
+ColumnPlan plan_columns(const Geometry& geometry, const Footprint& footprint);
+MergePlan plan_merge(int64_t lines, int64_t states_per_line);
+
+}  // namespace normops::cuda

@@ -1,0 +1,216 @@
+// Strided lines. A block copies a tile to shared memory in 16-byte pieces, its threads run down
+// the columns there, and the result goes back the same way.
+#pragma once
+
+#include "cuda/walk/pass.cuh"
+#include "cuda/walk/team.cuh"
+
+namespace normops::cuda {
+
+struct TilePosition {
+  int index;  // in the tile
+  int row;    // from the slice's first
+};
+
+// A thread has every team-th row of one column.
+struct TileSlice : SlicePlace {
+  int top, pitch;  // the column's first index, and the step to its next row
+  int lanes, lane, team, member;
+  void* merge_slots;
+
+  NORMOPS_KERNEL_CODE bool all(bool condition) const {
+    return team == 1 ? condition || rows == 0 : __syncthreads_and(condition || rows == 0) != 0;
+  }
+
+  template <class Visit>
+  NORMOPS_KERNEL_CODE void for_each(const Visit& visit) const {
+
+#pragma unroll 4
+    for (int row = member; row < rows; row += team) {
+      visit(TilePosition{top + row * pitch, row});
+    }
+  }
+
+  template <class State, class Absorb>
+  NORMOPS_KERNEL_CODE State reduce(State state, const Absorb& absorb) const {
+    for_each([&](TilePosition at) { state = absorb(state, at); });
+    return merge_interleaved(state, lanes, lane, team, member, merge_slots);
+  }
+};
+
+// The buffers of a tile. A thread reads and writes only its own elements, between the barriers
+// that follow the copy in and precede the copy out.
+template <class Op, class Io>
+struct SharedTile : NoPrefetch {
+  using S = typename Io::S;
+  using R = typename Io::R;
+  using V = Compute<S>;
+
+  S* source;
+  S* grad;
+  R* result;
+  void* merge_slots;
+
+  NORMOPS_KERNEL_CODE explicit SharedTile(int capacity)
+      : source(reinterpret_cast<S*>(shared_memory())), grad(source + capacity) {
+    S* after_sources = Op::kReadsGrad ? grad + capacity : grad;
+    result = reinterpret_cast<R*>(kSeparateResult<Op, Io> ? after_sources : source);
+    merge_slots = kSeparateResult<Op, Io> ? static_cast<void*>(result + capacity) : after_sources;
+  }
+
+  NORMOPS_KERNEL_CODE V source_at(TilePosition at) const { return widen(source[at.index]); }
+  NORMOPS_KERNEL_CODE V grad_at(TilePosition at) const { return widen(grad[at.index]); }
+
+  template <class Value>
+  NORMOPS_KERNEL_CODE void write_steps(const TileSlice& slice, const Value& value) const {
+    slice.for_each([&](TilePosition at) { result[at.index] = narrow<R>(value(at)); });
+  }
+};
+
+// Moves a tile between global and shared memory, as `runs` contiguous runs of `length` elements.
+template <int kPack>
+struct TileCopy {
+  int64_t begin, stride;  // in global memory
+  int top, pitch;         // in shared memory, where each run keeps its offset within a pack
+  int runs, length;
+
+  template <class T>
+  NORMOPS_KERNEL_CODE void load(T* tile, const Source<T>& source) const {
+    using Loaded = Pack<T, kPack>;
+    if (source.has_quads(begin - top, top + (runs - 1) * stride + length + kPack - 1)) {
+      // Several loads are in flight before the first is needed.
+      constexpr int kBatch = 4;
+      for (Cursor next = first_pack(); next.run < runs;) {
+        Loaded packs[kBatch];
+        int places[kBatch];
+        NORMOPS_UNROLL
+        for (int i = 0; i < kBatch; ++i, next.advance()) {
+          const int start = start_of(next);
+          places[i] = next.run < runs && start < length ? top + next.run * pitch + start : -1;
+          if (places[i] >= 0) {
+            packs[i] = Loaded::template load<true>(source, begin + next.run * stride + start);
+          }
+        }
+        NORMOPS_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          if (places[i] >= 0) {
+            *reinterpret_cast<Loaded*>(tile + places[i]) = packs[i];
+          }
+        }
+      }
+    } else {
+      for_each_pack([&](int run, int start) {
+        *reinterpret_cast<Loaded*>(tile + top + run * pitch + start) =
+            Loaded::template load<false>(source, begin + run * stride + start);
+      });
+    }
+  }
+
+  template <class T>
+  NORMOPS_KERNEL_CODE void store(T* result, const T* tile) const {
+    for_each_pack([&](int run, int start) {
+      const auto pack = *reinterpret_cast<const Pack<T, kPack>*>(tile + top + run * pitch + start);
+      pack.store(result + begin + run * stride, start, length);
+    });
+  }
+
+  // Steps through every kBlockThreads-th pack of the tile without dividing.
+  struct Cursor {
+    int run, pack, run_packs, runs_per_step, packs_per_step;
+
+    NORMOPS_KERNEL_CODE void advance() {
+      const bool wraps = pack + packs_per_step >= run_packs;
+      pack += packs_per_step - (wraps ? run_packs : 0);
+      run += runs_per_step + (wraps ? 1 : 0);
+    }
+  };
+
+  NORMOPS_KERNEL_CODE Cursor first_pack() const {
+    const int lead_in = pitch % kPack == 0 || runs == 1 ? top : kPack - 1;
+    const int packs = (lead_in + length + kPack - 1) / kPack;
+    const int thread = static_cast<int>(threadIdx.x);
+    return {thread / packs, thread % packs, packs, kBlockThreads / packs, kBlockThreads % packs};
+  }
+
+  // Where the pack starts within its run.
+  NORMOPS_KERNEL_CODE int start_of(const Cursor& at) const {
+    return at.pack * kPack - ((top + at.run * pitch) & (kPack - 1));
+  }
+
+  template <class Visit>
+  NORMOPS_KERNEL_CODE void for_each_pack(const Visit& visit) const {
+    for (Cursor next = first_pack(); next.run < runs; next.advance()) {
+      if (start_of(next) < length) {
+        visit(next.run, start_of(next));
+      }
+    }
+  }
+};
+
+template <class Op, class Io>
+struct ColumnKernel {
+  using Plan = ColumnPlan;
+  static constexpr int kMostThreads = kBlockThreads;
+
+  Op op;
+  Io io;
+  Geometry geometry;
+  ColumnPlan plan;
+  Phase phase;
+  typename Op::State* partials;
+
+  NORMOPS_KERNEL_CODE void run() const {
+    const auto strips = static_cast<unsigned>(plan.strips);
+    const auto chunks = static_cast<unsigned>(plan.chunks);
+    const int64_t chunk = blockIdx.x / strips % chunks;
+    const int64_t first_sample = int64_t{blockIdx.x / strips / chunks} * plan.samples;
+    const int64_t first_row = chunk * plan.rows;
+    const int64_t first_column = int64_t{blockIdx.x % strips} * plan.columns;
+    const int samples = extent(plan.samples, geometry.outer - first_sample);
+    const int rows = extent(plan.rows, geometry.reduced - first_row);
+    const int columns = extent(plan.columns, geometry.inner - first_column);
+
+    const int64_t begin = (first_sample * geometry.reduced + first_row) * geometry.inner + first_column;
+    const bool is_one_run = strips == 1;
+    const TileCopy<Io::kPack> copy{begin,      geometry.inner,        io.lead_in(begin),
+                                   plan.pitch, is_one_run ? 1 : rows, is_one_run ? samples * rows * columns : columns};
+    const SharedTile<Op, Io> tile(plan.capacity);
+    copy.load(tile.source, io.source);
+    if constexpr (Op::kReadsGrad) {
+      copy.load(tile.grad, io.grad);
+    }
+    __syncthreads();
+
+    TileSlice slice;
+    slice.first_row = first_row;
+    slice.pitch = plan.pitch;
+    slice.lanes = plan.lanes;
+    slice.lane = static_cast<int>(threadIdx.x) % plan.lanes;
+    slice.team = plan.team;
+    slice.member = static_cast<int>(threadIdx.x) / plan.lanes;
+    slice.merge_slots = tile.merge_slots;
+    const int lines = samples * columns;
+    for (int round = 0; round < lines; round += plan.lanes) {
+      const bool exists = round + slice.lane < lines && slice.member < plan.team;
+      const int line = exists ? round + slice.lane : 0;
+      slice.line = first_sample * geometry.inner + first_column + line;
+      slice.rows = exists ? rows : 0;
+      slice.leads = exists && slice.member == 0;
+      slice.top = copy.top + line + (samples == 1 ? 0 : line / columns * (rows - 1) * columns);
+      run_phase(op, phase, slice, tile, partials, slice.line * plan.chunks + chunk);
+    }
+
+    if constexpr (Op::kMaps) {
+      if (phase != Phase::Fold) {
+        __syncthreads();
+        copy.store(io.result, tile.result);
+      }
+    }
+  }
+
+  static NORMOPS_KERNEL_CODE int extent(int planned, int64_t left) {
+    return static_cast<int>(smaller<int64_t>(planned, left));
+  }
+};
+
+}  // namespace normops::cuda

@@ -1,0 +1,135 @@
+// What the row and column kernels ask of a pass. A line is one reduction, numbered as in an
+// [outer, inner] result.
+//
+//   State fold(slice, io)               as in core/maps/map.h
+//   void emit(State, line)              takes the state of a whole line, in one thread
+//
+// and if it maps:
+//
+//   Factors finish(State)               for a line that was a single slice
+//   Factors recall(line)                for one whose state was emitted by an earlier launch
+//   void write(slice, io, Factors)
+#pragma once
+
+#include "core/kernels.h"
+#include "core/maps/map.h"
+#include "cuda/pack.cuh"
+
+namespace normops::cuda {
+
+enum class Phase : uint8_t {
+  Whole,  // fold, emit and write
+  Fold,   // only store each slice's state
+  Apply,  // only write
+};
+
+struct Pass : MapOp {
+  static constexpr bool kRunsWhole = true;  // if not, it needs neither `emit` nor `finish`
+};
+
+template <class SourceElement, class ResultElement = SourceElement>
+struct Buffers {
+  using S = SourceElement;
+  using R = ResultElement;
+  static constexpr int kPack = kPerQuad<S> > kPerQuad<R> ? kPerQuad<S> : kPerQuad<R>;
+
+  Source<S> source, grad;
+  R* result;  // null if nothing is written
+  int skew;   // packs start where index + skew is a multiple of kPack
+
+  // Packs line up with the result, since a load can be shifted into place and a store cannot.
+  explicit Buffers(const MapBuffers& raw)
+      : source{static_cast<const S*>(raw.source), raw.geometry.elements()},
+        grad{static_cast<const S*>(raw.grad), source.size},
+        result(static_cast<R*>(raw.result)),
+        skew(result != nullptr ? skew_of(result) : skew_of(source.data)) {}
+
+  // How many elements before `index` its pack starts.
+  NORMOPS_KERNEL_CODE int lead_in(int64_t index) const {
+    return static_cast<int>((index + skew) & (kPack - 1));
+  }
+};
+
+template <class Op, class Io>
+inline constexpr int kThreadPacks =
+    thread_packs(Io::kPack, sizeof(Compute<typename Io::S>), Op::kReadsGrad ? 2 : 1);
+
+// In a tile, the result replaces the source if it is of the same type.
+template <class Op, class Io>
+inline constexpr bool kSeparateResult = Op::kMaps && !std::is_same_v<typename Io::S, typename Io::R>;
+
+template <class Op, class Io>
+Footprint footprint_of(const Io& io) {
+  constexpr int kSource = sizeof(typename Io::S);
+  constexpr int kResult = kSeparateResult<Op, Io> ? sizeof(typename Io::R) : 0;
+  return {Io::kPack, kThreadPacks<Op, Io>, kSource, (Op::kReadsGrad ? 2 : 1) * kSource + kResult,
+          io.skew};
+}
+
+// Where a slice lies. A thread beyond the last line gets an empty slice of a line that exists, so
+// that it can take part in every barrier and shuffle.
+struct SlicePlace {
+  int64_t line, first_row;
+  int rows;
+  bool leads;  // true in one thread of each slice that is not empty
+
+  static NORMOPS_KERNEL_CODE int ahead() { return 0; }
+};
+
+// A GPU hides latency with other warps, so the maps' hints go unused.
+struct NoPrefetch {
+  template <class At>
+  NORMOPS_KERNEL_CODE void prefetch_source(At /*at*/, int /*ahead*/) const {}
+  template <class At>
+  NORMOPS_KERNEL_CODE void prefetch_result(At /*at*/, int /*ahead*/) const {}
+};
+
+// `partials` is [lines, chunks], for Phase::Fold.
+template <class Op, class Slice, class Io>
+NORMOPS_KERNEL_CODE void run_phase(const Op& op, Phase phase, const Slice& slice, const Io& io,
+                                   typename Op::State* partials, int64_t partial) {
+  typename Op::State state{};
+  if (phase != Phase::Apply) {
+    state = op.fold(slice, io);
+  }
+  if (phase == Phase::Fold) {
+    if (slice.leads) {
+      partials[partial] = state;
+    }
+    return;
+  }
+  if constexpr (Op::kRunsWhole) {
+    if (phase == Phase::Whole && slice.leads) {
+      op.emit(state, slice.line);
+    }
+  }
+  if constexpr (Op::kMaps && Op::kRunsWhole) {
+    op.write(slice, io, phase == Phase::Whole ? op.finish(state) : op.recall(slice.line));
+  } else if constexpr (Op::kMaps) {
+    op.write(slice, io, op.recall(slice.line));
+  }
+}
+
+// One of core/maps/ as a pass.
+template <class Map>
+struct MapPass : Map {
+  static constexpr bool kRunsWhole = true;
+  using Factors = typename Map::Factors;
+
+  Factors* by_line;  // null unless lines are split
+
+  NORMOPS_KERNEL_CODE void emit(typename Map::State state, int64_t line) const {
+    if (by_line != nullptr) {
+      by_line[line] = this->finish(state);
+    }
+  }
+
+  NORMOPS_KERNEL_CODE Factors recall(int64_t line) const { return by_line[line]; }
+
+  template <class Slice, class Io>
+  NORMOPS_KERNEL_CODE void write(const Slice& slice, const Io& io, Factors factors) const {
+    io.write_steps(slice, [&](auto at) { return this->apply(factors, io, at); });
+  }
+};
+
+}  // namespace normops::cuda

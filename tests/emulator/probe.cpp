@@ -1,0 +1,114 @@
+// For tests of the emulator itself, and of the launch plans.
+//
+//   probe FAULT     runs a small kernel with that fault planted, or "none"; exits with 1 if the
+//                   result is wrong
+//   probe plan      prints the plan for each line of: outer reduced inner element_bytes sources skew
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "cuda/walk/pass.cuh"
+#include "cuda/walk/team.cuh"
+
+namespace normops::cuda {
+namespace {
+
+constexpr int kThreads = 64;
+
+// Passes a word from each thread to the other warp, and there to the neighbouring lane.
+struct Exchange {
+  static constexpr int kMostThreads = kThreads;
+
+  const char* fault;
+  const uint32_t* input;
+  uint32_t* output;
+
+  bool has(const std::string& name) const { return name == fault; }
+
+  void run() const {
+    const unsigned thread = threadIdx.x;
+    const unsigned first = 4 * thread + (has("misaligned_load") ? 1 : 0) + (has("overrun") ? 4 : 0);
+    const Quad quad = Source<uint32_t>{input, 0}.aligned_quad(first);
+    auto* shared = reinterpret_cast<uint32_t*>(shared_memory());
+    if (!has("unwritten_shared") || thread != 5) {
+      shared[thread + (has("shared_overrun") ? 1 : 0)] = quad.word[0];
+    }
+    if (!has("missing_barrier") && (!has("divergent_barrier") || thread < kWarp)) {
+      __syncthreads();
+    }
+    const uint32_t other = shared[thread ^ kWarp];
+    if (!has("exited_lane") || thread != 7) {
+      output[thread] = __shfl_xor_sync(has("short_mask") ? 0xFFFFU : kWholeWarp, other, 1);
+    }
+  }
+};
+
+// The first warp writes and the second reads, which happens to work when warps run in order.
+struct Broadcast {
+  static constexpr int kMostThreads = kThreads;
+
+  uint32_t* output;
+
+  void run() const {
+    auto* shared = reinterpret_cast<uint32_t*>(shared_memory());
+    if (threadIdx.x < kWarp) {
+      shared[threadIdx.x] = 1;
+    }
+    output[threadIdx.x] = shared[threadIdx.x % kWarp];
+  }
+};
+
+bool computes_correctly(const std::string& fault) {
+  std::vector<uint32_t> input(4 * kThreads);
+  std::vector<uint32_t> output(kThreads);
+  std::vector<uint32_t> expected(kThreads, 1);
+  Grid grid{Regime::Other, fault == "huge_grid" ? int64_t{1} << 31 : 1,
+            fault == "launch_bounds" ? 2 * kThreads : kThreads,
+            fault == "too_much_shared" ? (48 << 10) + 1 : kThreads * sizeof(uint32_t)};
+  if (fault == "barrier_missing_in_one_order") {
+    launch(Broadcast{output.data()}, grid);
+    return output == expected;
+  }
+  for (unsigned thread = 0; thread < kThreads; ++thread) {
+    input[4 * thread] = thread;
+    expected[thread] = thread ^ kWarp ^ 1U;
+  }
+  launch(Exchange{fault.c_str(), input.data(), output.data()}, grid);
+  return output == expected;
+}
+
+void print_plans() {
+  Geometry geometry{};
+  int bytes = 0;
+  int sources = 0;
+  int skew = 0;
+  while (std::cin >> geometry.outer >> geometry.reduced >> geometry.inner >> bytes >> sources >> skew) {
+    const int pack = static_cast<int>(sizeof(Quad)) / bytes;
+    const Footprint footprint{pack, thread_packs(pack, std::max(bytes, 4), sources), bytes,
+                              bytes * sources, skew};
+    const auto print = [](const auto& plan) {
+      std::cout << emulator::name_of(plan.grid.regime) << ' ' << plan.grid.blocks << ' '
+                << plan.grid.threads << ' ' << plan.grid.shared_bytes << ' ' << plan.team << ' '
+                << plan.chunks << '\n';
+    };
+    if (geometry.inner == 1) {
+      print(plan_rows(geometry, footprint));
+    } else {
+      print(plan_columns(geometry, footprint));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace normops::cuda
+
+int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape)
+  const std::string command = count == 2 ? arguments[1] : "none";
+  if (command == "plan") {
+    normops::cuda::print_plans();
+  } else if (!normops::cuda::computes_correctly(command)) {
+    std::cerr << "wrong result\n";
+    return 1;
+  }
+  return 0;
+}

@@ -1,0 +1,234 @@
+#include "scheduler.h"
+
+#include <sanitizer/common_interface_defs.h>
+
+#include <boost/context/detail/fcontext.hpp>
+#include <boost/context/protected_fixedsize_stack.hpp>
+#include <boost/core/demangle.hpp>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace emulator {
+
+Builtins builtins;
+
+namespace {
+
+namespace context = boost::context::detail;
+using normops::cuda::kWarp;
+
+constexpr int kMostThreads = 1024;
+constexpr size_t kMostSharedBytes = 48 << 10;  // without an opt-in
+constexpr size_t kStackBytes = 128 << 10;
+// As a float, the largest finite one or near it. NaN would not do: a maximum may swallow that.
+constexpr unsigned char kPoison = 0x7F;
+
+enum class Status : uint8_t { Ready, AtShuffle, AtVote, AtBarrier, Finished };
+
+struct Thread {
+  context::fcontext_t context;
+  const void* stack;
+  Status status;
+  int line;
+  unsigned mask;
+  int source_lane;
+  uint32_t offered, received;
+};
+
+Thread threads[kMostThreads];
+Thread* current;
+const std::function<void()>* kernel_body;
+context::fcontext_t scheduler;
+const void* scheduler_stack;
+size_t scheduler_stack_bytes;
+
+[[noreturn]] void fail(const char* what, int line = 0) {
+  std::fprintf(stderr, "emulator: %s (block %u, line %d)\n", what, builtins.block.x, line);
+  std::abort();
+}
+
+// The i-th of `count` things to run.
+int64_t in_order(int64_t i, int64_t count) {
+  static const bool reversed = [] {
+    const char* order = std::getenv("NORMOPS_EMULATOR_ORDER");
+    return order != nullptr && std::string(order) == "reverse";
+  }();
+  return reversed ? count - 1 - i : i;
+}
+
+void record(const std::string& event) {
+  static std::set<std::string> seen;
+  const char* path = std::getenv("NORMOPS_EMULATOR_RECORD");
+  if (path != nullptr && seen.insert(event).second) {
+    std::ofstream(path, std::ios::app) << event + "\n";
+  }
+}
+
+// Returns what the scheduler hands back. AddressSanitizer must be told of each change of stack.
+uint32_t suspend(Status status, int line, uint32_t offered = 0) {
+  current->status = status;
+  current->line = line;
+  current->offered = offered;
+  void* fake_stack = nullptr;
+  __sanitizer_start_switch_fiber(&fake_stack, scheduler_stack, scheduler_stack_bytes);
+  scheduler = context::jump_fcontext(scheduler, nullptr).fctx;
+  __sanitizer_finish_switch_fiber(fake_stack, &scheduler_stack, &scheduler_stack_bytes);
+  return current->received;
+}
+
+// A fiber is made once, and serves the same thread number in every block.
+[[noreturn]] void thread_main(context::transfer_t from) {
+  scheduler = from.fctx;
+  __sanitizer_finish_switch_fiber(nullptr, &scheduler_stack, &scheduler_stack_bytes);
+  while (true) {
+    (*kernel_body)();
+    suspend(Status::Finished, 0);
+  }
+}
+
+void resume(Thread& thread) {
+  if (thread.stack == nullptr) {
+    void* top = boost::context::protected_fixedsize_stack(kStackBytes).allocate().sp;
+    thread.stack = static_cast<char*>(top) - kStackBytes;
+    thread.context = context::make_fcontext(top, kStackBytes, thread_main);
+  }
+  current = &thread;
+  builtins.thread.x = static_cast<unsigned>(&thread - threads);
+  void* fake_stack = nullptr;
+  __sanitizer_start_switch_fiber(&fake_stack, thread.stack, kStackBytes);
+  thread.context = context::jump_fcontext(thread.context, nullptr).fctx;
+  __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
+}
+
+bool names(unsigned mask, int lane) { return (mask >> lane & 1U) != 0; }
+
+// Completes the shuffle or vote at which `waiting` stands. Every lane has stopped by now, so one
+// that the mask names must stand there too.
+void complete(Thread* warp, int lanes, const Thread waiting) {
+  uint32_t all = 1;
+  for (int lane = 0; lane < kWarp; ++lane) {
+    if (names(waiting.mask, lane)) {
+      if (lane >= lanes || warp[lane].status != waiting.status || warp[lane].line != waiting.line ||
+          warp[lane].mask != waiting.mask) {
+        fail("a shuffle's mask names a lane that does not take part", waiting.line);
+      }
+      all &= warp[lane].offered;
+    }
+  }
+  for (int lane = 0; lane < lanes; ++lane) {
+    if (names(waiting.mask, lane)) {
+      Thread& thread = warp[lane];
+      thread.received = waiting.status == Status::AtVote ? all : warp[thread.source_lane].offered;
+      thread.status = Status::Ready;
+    }
+  }
+}
+
+void run_warp(Thread* warp, int lanes) {
+  for (bool progress = true; progress;) {
+    for (int i = 0; i < lanes; ++i) {
+      if (Thread& thread = warp[in_order(i, lanes)]; thread.status == Status::Ready) {
+        resume(thread);
+      }
+    }
+    progress = false;
+    for (int lane = 0; lane < lanes; ++lane) {
+      if (warp[lane].status == Status::AtShuffle || warp[lane].status == Status::AtVote) {
+        complete(warp, lanes, warp[lane]);
+        progress = true;
+      }
+    }
+  }
+}
+
+void run_block(int size) {
+  const int64_t warps = normops::divide_up(size, kWarp);
+  uint32_t all = 1;
+  do {
+    for (int i = 0; i < size; ++i) {
+      threads[i].status = Status::Ready;
+      threads[i].received = all;
+    }
+    for (int i = 0; i < warps; ++i) {
+      const int first = static_cast<int>(in_order(i, warps)) * kWarp;
+      run_warp(threads + first, std::min(kWarp, size - first));
+    }
+    all = 1;
+    for (int i = 0; i < size; ++i) {
+      if (threads[i].status != threads[0].status || threads[i].line != threads[0].line) {
+        fail("a barrier is not reached by every thread", std::max(threads[i].line, threads[0].line));
+      }
+      all &= threads[i].offered;
+    }
+  } while (threads[0].status == Status::AtBarrier);
+}
+
+uint32_t wait_for_warp(Status status, unsigned mask, uint32_t value, int source_lane, int line) {
+  if (!names(mask, builtins.thread.x % kWarp) || !names(mask, source_lane)) {
+    fail("a shuffle's mask leaves out the lane itself, or its source", line);
+  }
+  current->mask = mask;
+  current->source_lane = source_lane;
+  return suspend(status, line, value);
+}
+
+}  // namespace
+
+uint32_t shuffle(unsigned mask, uint32_t value, int source_lane, int line) {
+  return wait_for_warp(Status::AtShuffle, mask, value, source_lane, line);
+}
+
+bool warp_all(unsigned mask, bool condition, int line) {
+  return wait_for_warp(Status::AtVote, mask, condition ? 1 : 0, builtins.thread.x % kWarp, line) != 0;
+}
+
+bool block_all(bool condition, int line) {
+  return suspend(Status::AtBarrier, line, condition ? 1 : 0) != 0;
+}
+
+bool declare(const std::type_info& kernel) {
+  record("exists\t" + boost::core::demangle(kernel.name()));
+  return true;
+}
+
+void run_grid(const std::type_info& kernel, int most_threads, const normops::cuda::Grid& grid,
+              const std::function<void()>& body) {
+  static std::mutex one_grid_at_a_time;
+  const std::scoped_lock lock(one_grid_at_a_time);
+  if (grid.blocks < 1 || grid.blocks > INT32_MAX) {
+    fail("the grid is empty or too large");
+  }
+  if (grid.threads < 1 || grid.threads > std::min(most_threads, kMostThreads)) {
+    fail("the block is empty or exceeds the kernel's launch bounds");
+  }
+  if (grid.shared_bytes > kMostSharedBytes) {
+    fail("the block needs more than 48 KB of shared memory");
+  }
+  record(std::string(name_of(grid.regime)) + "\t" + boost::core::demangle(kernel.name()));
+
+  // On the heap and of the exact size, so that AddressSanitizer guards both ends.
+  std::vector<unsigned char> shared(grid.shared_bytes);
+  kernel_body = &body;
+  for (int64_t i = 0; i < grid.blocks; ++i) {
+    if (!shared.empty()) {
+      std::memset(shared.data(), kPoison, shared.size());
+    }
+    builtins = {{0}, {static_cast<unsigned>(in_order(i, grid.blocks))},
+                {static_cast<unsigned>(grid.threads)}, shared.data()};
+    run_block(grid.threads);
+  }
+}
+
+const char* name_of(normops::cuda::Regime regime) {
+  constexpr const char* kNames[] = {"PartialWarpRows", "WarpRows",     "BlockRows",    "SplitRows",
+                                    "WholeSamples",    "WholeColumns", "SplitColumns", "Other"};
+  return kNames[static_cast<int>(regime)];
+}
+
+}  // namespace emulator

@@ -1,0 +1,41 @@
+// Runs a CUDA grid on the host: one block at a time, with a fiber for each thread.
+//
+// A thread runs until it reaches a barrier or a shuffle, and a warp runs as far as it can before
+// the next one starts. That is the most skew that the hardware allows, so a missing barrier shows
+// up as a wrong result in one of the two orders (NORMOPS_EMULATOR_ORDER=forward or reverse).
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <typeinfo>
+
+#include "cuda/plan.h"
+
+namespace emulator {
+
+struct Index {
+  unsigned x;
+};
+
+// What the running thread sees.
+struct Builtins {
+  Index thread, block, block_size;
+  unsigned char* shared;
+};
+extern Builtins builtins;
+
+// Each waits for the other threads that it involves, which must all come from the same `line`.
+uint32_t shuffle(unsigned mask, uint32_t value, int source_lane, int line);
+bool warp_all(unsigned mask, bool condition, int line);
+bool block_all(bool condition, int line);
+
+const char* name_of(normops::cuda::Regime regime);
+
+// Notes that a kernel exists, for the record that NORMOPS_EMULATOR_RECORD names.
+bool declare(const std::type_info& kernel);
+
+// Ends the process with a message if the launch breaks one of CUDA's rules.
+void run_grid(const std::type_info& kernel, int most_threads, const normops::cuda::Grid& grid,
+              const std::function<void()>& body);
+
+}  // namespace emulator

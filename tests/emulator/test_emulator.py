@@ -1,0 +1,48 @@
+"""The emulation catches the faults that it is there to catch."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+PROBE = Path(__file__).parents[2] / "build/emulated/probe"
+
+
+def probe(fault, order):
+    environment = {**os.environ, "NORMOPS_EMULATOR_ORDER": order, "ASAN_OPTIONS": "detect_leaks=0"}
+    return subprocess.run([PROBE, fault], env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("order", ["forward", "reverse"])
+def test_a_correct_kernel_passes(order):
+    result = probe("none", order)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("order", ["forward", "reverse"])
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [
+        ("missing_barrier", "wrong result"),
+        ("unwritten_shared", "wrong result"),
+        ("divergent_barrier", "a barrier is not reached by every thread"),
+        ("misaligned_load", "misaligned address"),
+        ("overrun", "heap-buffer-overflow"),
+        ("shared_overrun", "heap-buffer-overflow"),
+        ("short_mask", "mask leaves out the lane"),
+        ("exited_lane", "mask names a lane that does not take part"),
+        ("launch_bounds", "exceeds the kernel's launch bounds"),
+        ("too_much_shared", "more than 48 KB"),
+        ("huge_grid", "grid is empty or too large"),
+    ],
+)
+def test_catches(fault, report, order):
+    result = probe(fault, order)
+    assert result.returncode != 0
+    assert report in result.stderr
+
+
+def test_some_races_show_in_one_order_only():
+    assert probe("barrier_missing_in_one_order", "forward").returncode == 0
+    assert "wrong result" in probe("barrier_missing_in_one_order", "reverse").stderr

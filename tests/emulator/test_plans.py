@@ -1,0 +1,92 @@
+"""The CUDA launch plans, on both sides of each threshold in csrc/cuda/plan.h."""
+
+import itertools
+import os
+import subprocess
+from typing import NamedTuple
+
+import pytest
+from test_emulator import PROBE
+
+
+class Case(NamedTuple):
+    outer: int
+    reduced: int
+    inner: int = 1
+    element_bytes: int = 4
+    sources: int = 1
+    skew: int = 0
+
+
+class Plan(NamedTuple):
+    regime: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+    team: int
+    chunks: int
+
+
+def plans(cases):
+    lines = subprocess.check_output(
+        [PROBE, "plan"],
+        input="\n".join(" ".join(map(str, case)) for case in cases),
+        env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0"},
+        text=True,
+    ).splitlines()
+    return [Plan(regime, *map(int, rest)) for regime, *rest in map(str.split, lines)]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "field", "expected"),
+    [
+        (Case(999, 8), Case(999, 12), "team", (1, 2)),
+        (Case(999, 128), Case(999, 132), "regime", ("PartialWarpRows", "WarpRows")),
+        (Case(999, 1024), Case(999, 1028), "regime", ("WarpRows", "BlockRows")),
+        (Case(999, 1024), Case(999, 1024, skew=1), "regime", ("WarpRows", "BlockRows")),
+        (Case(999, 1021), Case(999, 1022), "regime", ("WarpRows", "BlockRows")),
+        (Case(999, 32768), Case(999, 32772), "regime", ("BlockRows", "SplitRows")),
+        (Case(999, 32768, 1, 2), Case(999, 32776, 1, 2), "regime", ("BlockRows", "SplitRows")),
+        (Case(999, 16384, 1, 8), Case(999, 16386, 1, 8), "regime", ("BlockRows", "SplitRows")),
+        (
+            Case(999, 16384, sources=2),
+            Case(999, 16388, sources=2),
+            "regime",
+            ("BlockRows", "SplitRows"),
+        ),
+        (Case(128, 16384), Case(127, 16384), "regime", ("BlockRows", "SplitRows")),
+        (Case(1, 16380), Case(1, 16384), "regime", ("BlockRows", "SplitRows")),
+        (Case(1, 16, 128), Case(1, 16, 132), "regime", ("WholeSamples", "WholeColumns")),
+        (Case(9999, 64, 144), Case(9999, 64, 148), "regime", ("WholeSamples", "WholeColumns")),
+        (Case(1, 3072, 3), Case(1, 3073, 3), "regime", ("WholeSamples", "SplitColumns")),
+        (Case(1, 576, 4096), Case(1, 577, 4096), "regime", ("WholeColumns", "SplitColumns")),
+        (Case(1, 1440, 124), Case(1, 1440, 128), "chunks", (20, 10)),
+        (Case(2**16, 4, 4), Case(2**17, 4, 4), "blocks", (512, 512)),
+        (Case(2**15, 4, 4), Case(2**20, 4, 4), "blocks", (256, 1821)),
+    ],
+)
+def test_thresholds(before, after, field, expected):
+    assert tuple(getattr(plan, field) for plan in plans([before, after])) == expected
+
+
+def test_one_row_or_one_sample_fills_a_card():
+    multiprocessors = 132
+    cases = [Case(1, 10**7), Case(1, 64 * 128 * 128, 1, 2), Case(1, 4096, 512), Case(1, 10**6, 2)]
+    assert all(plan.blocks >= 0.95 * multiprocessors for plan in plans(cases))
+
+
+def test_every_plan_can_be_launched_also_past_32_bits():
+    sizes = [1, 2, 3, 31, 64, 127, 513, 2049, 9217, 10**6 + 1, 2**31 - 1, 2**31, 2**33 + 1]
+    cases = [
+        Case(*extents, element_bytes, sources, skew)
+        for extents in itertools.product(sizes, repeat=3)
+        for element_bytes, sources, skew in itertools.product([2, 4, 8], [1, 2], [0, 1])
+        if extents[0] * extents[1] * extents[2] * element_bytes <= 2**37
+    ]
+    for case, plan in zip(cases, plans(cases), strict=True):
+        assert 0 < plan.blocks < 2**31, case
+        assert plan.threads in (64, 128, 256, 512, 1024), case
+        assert plan.shared_bytes <= 48 * 1024, case
+        assert 0 < plan.team <= plan.threads, case
+        # No block holds more than 32K elements, so fewer blocks could not cover the tensor.
+        assert plan.blocks * 2**15 >= case.outer * case.reduced * case.inner, case
