@@ -20,12 +20,14 @@ READ_ONLY_OPS = ("max", "min", "minmax")
 
 
 def scaled(workload: Workload, dtype: torch.dtype, least_bytes: int) -> Workload:
-    """The same lines, repeated along the first dim or a new one; a single vector grows longer."""
+    """A larger batch, except that a single vector or a single image itself grows."""
     shape, arg = workload.shape, workload.arg
     if len(shape) > 1 and arg[:1] == (0,):
         shape, arg = (1, *shape), tuple(dim + 1 for dim in arg)
-    factor = math.ceil(least_bytes / (math.prod(shape) * dtype.itemsize))
-    return replace(workload, shape=(shape[0] * factor, *shape[1:]), arg=arg)
+    sizes = list(shape)
+    grown = 2 if workload.op.startswith("group_norm") and shape[0] == 1 else 0
+    sizes[grown] *= math.ceil(least_bytes / (math.prod(shape) * dtype.itemsize))
+    return replace(workload, shape=tuple(sizes), arg=arg)
 
 
 def cold_seconds(calls: list[Callable[[], object]], cache_bytes: int) -> list[float]:

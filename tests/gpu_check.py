@@ -22,12 +22,17 @@ LEFT_OUT = ("test_interface.py", "test_properties.py")
 TESTS = [path for path in sorted(ROOT.glob("tests/test_*.py")) if path.name not in LEFT_OUT]
 SANITIZED_TESTS = "repeats_exactly or odd_rows_at_an_odd_offset"
 TIME_LIMIT = 470  # seconds, for everything
+BENCHMARK_TIME = 150  # of those, kept for the benchmark
 STARTED = time.monotonic()
+
+
+def time_left():
+    return TIME_LIMIT - (time.monotonic() - STARTED)
 
 
 def step(title, command, cwd=ROOT, seconds=TIME_LIMIT, **variables):
     """Returns the title, the verdict and the output."""
-    limit = max(1, min(seconds, TIME_LIMIT - (time.monotonic() - STARTED)))
+    limit = max(1, min(seconds, time_left()))
     result = subprocess.run(
         ["timeout", f"{limit:.0f}", *map(str, command)],
         cwd=cwd,
@@ -45,7 +50,7 @@ def step(title, command, cwd=ROOT, seconds=TIME_LIMIT, **variables):
 
 
 def pytest_command(*arguments):
-    options = ["-q", "--tb=short", "-m", "on_cuda", "-p", "no:cacheprovider"]
+    options = ["-v", "--tb=short", "-m", "on_cuda", "-p", "no:cacheprovider"]
     package = ["-o", "pythonpath=build/gpu-check tests"]
     return [sys.executable, "-m", "pytest", *options, *package, *arguments]
 
@@ -54,7 +59,9 @@ def sanitize(tool):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     command += ["--kernel-name", "kns=normops", *pytest_command(*TESTS, "-k", SANITIZED_TESTS)]
     # With the caching allocator, an overrun would land in memory that is allocated.
-    return step(tool, command, seconds=150, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    return step(
+        tool, command, seconds=time_left() - BENCHMARK_TIME, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
+    )
 
 
 def run_steps():
@@ -73,13 +80,20 @@ def run_steps():
         jobs = [pool.submit(sanitize, tool) for tool in ("memcheck", "racecheck") if has_sanitizer]
         for path in TESTS:
             command = pytest_command(path)
-            jobs.append(pool.submit(step, path.name, command, seconds=150, OMP_NUM_THREADS="2"))
+            jobs.append(
+                pool.submit(
+                    step,
+                    path.name,
+                    command,
+                    seconds=time_left() - BENCHMARK_TIME,
+                    OMP_NUM_THREADS="2",
+                )
+            )
         yield from (job.result() for job in jobs)
     if not has_sanitizer:
         yield "compute-sanitizer", "not installed", ""
     # Alone on the card. From BUILD, so that the package there is the one imported.
-    left = TIME_LIMIT - (time.monotonic() - STARTED)
-    command = [sys.executable, "-m", "benchmarks.gpu", f"--compile-seconds={left - 90:.0f}"]
+    command = [sys.executable, "-m", "benchmarks.gpu", f"--compile-seconds={time_left() - 90:.0f}"]
     yield step("benchmark", command, cwd=BUILD, PYTHONPATH=str(ROOT))
 
 

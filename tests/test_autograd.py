@@ -58,7 +58,7 @@ ALL_CALLS = DIFFERENTIABLE + list(other_calls())
 
 
 @pytest.mark.parametrize(("name", "make_arguments"), DIFFERENTIABLE)
-def test_gradcheck(name, make_arguments):
+def test_gradcheck(name, make_arguments, device):
     def op(*arguments):
         # gradcheck loses count when indices come between two differentiable results.
         results = getattr(ops, name)(*arguments)
@@ -69,14 +69,18 @@ def test_gradcheck(name, make_arguments):
     assert gradgradcheck(op, arguments, check_fwd_over_rev=True)
 
 
-@pytest.mark.parametrize(("name", "make_arguments"), ALL_CALLS)
-def test_opcheck(name, make_arguments):
+def assert_registered_properly(name, arguments):
     arguments = [
         a.detach().requires_grad_(a.requires_grad) if isinstance(a, torch.Tensor) else a
-        for a in make_arguments()
+        for a in arguments
     ]
     results = torch.library.opcheck(getattr(ops, name).default, arguments)
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(("name", "make_arguments"), ALL_CALLS)
+def test_opcheck(name, make_arguments):
+    assert_registered_properly(name, make_arguments())
 
 
 def test_every_operator_is_covered():

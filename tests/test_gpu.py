@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import HAS_GPU, WALKS, channels_last, ops, shape_id, with_gradients
+from test_autograd import ALL_CALLS, assert_registered_properly
 
 from torch_normops import random
 
@@ -59,6 +60,13 @@ def test_can_be_captured_in_a_graph(name, shape):
     x.normal_()
     graph.replay()
     assert_same_bits(results, forward_and_backward(name, x))
+
+
+@pytest.mark.parametrize(("name", "make_arguments"), ALL_CALLS)
+def test_opcheck(name, make_arguments):
+    with torch.device("cuda"):
+        arguments = make_arguments()
+    assert_registered_properly(name, arguments)
 
 
 def test_a_graph_reads_key_and_counter_when_it_is_replayed():

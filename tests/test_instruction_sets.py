@@ -27,5 +27,5 @@ def test_kernels_pass_on(name):
         "-c", "import torch, torch_normops; print(torch.ops.normops._cpu_instruction_set())"
     )
     assert chosen.stdout.strip() == name, chosen.stderr
-    tests = python("-m", "pytest", "-q", "-m", "kernel", "-p", "no:cacheprovider")
+    tests = python("-m", "pytest", "-q", "-m", "kernel and not large", "-p", "no:cacheprovider")
     assert tests.returncode == 0, tests.stdout[-6000:] + tests.stderr[-2000:]

@@ -9,7 +9,7 @@ SPIKE = 2**31 + 12_345
 
 
 @pytest.fixture
-def spike():
+def spike(device):
     x = torch.zeros(LENGTH, dtype=torch.bfloat16)
     x[SPIKE] = 64
     return x

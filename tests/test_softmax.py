@@ -71,7 +71,13 @@ def test_16_bit_input_with_float32_output(name, shape, narrow, device):
 )
 def test_dtype_casts_the_input_first(name, source, dtype, device):
     op, x = getattr(ops, name), (3 * torch.randn(4, 9)).to(source)
-    assert torch.equal(op(x, [1], dtype), op(x.to(dtype), [1]))
+    y = op(x, [1], dtype)
+    if (source, dtype) == (torch.bfloat16, torch.float32):
+        # A kernel of its own, which a GPU sums in another order than that for float32 input.
+        check_softmax(name, x, [1], dtype=dtype)
+    else:
+        assert torch.equal(y, op(x.to(dtype), [1]))
+    assert y.dtype == dtype
     if x.is_floating_point():
         assert torch.autograd.grad(op(x.requires_grad_(), [1], dtype)[0, 0], x)[0].dtype == source
 

@@ -22,7 +22,8 @@ __device__ __forceinline__ unsigned char* shared_memory() {
 }
 
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kMostThreads) run_kernel(const __grid_constant__ Kernel kernel) {
+__global__ void __launch_bounds__(Kernel::kMostThreads)
+    run_kernel(const __grid_constant__ Kernel kernel) {
   kernel.run();
 }
 
@@ -31,7 +32,8 @@ void launch(const Kernel& kernel, const Grid& grid) {
   if (grid.blocks > INT32_MAX) {
     throw std::length_error("normops: the tensor needs more blocks than one CUDA launch can have");
   }
-  run_kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, current_stream()>>>(kernel);
+  run_kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes,
+               current_stream()>>>(kernel);
   check_launch();
 }
 

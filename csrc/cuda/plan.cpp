@@ -100,12 +100,15 @@ ColumnPlan plan_columns(const Geometry& geometry, const Footprint& footprint) {
 }
 
 MergePlan plan_merge(int64_t lines, int64_t states_per_line) {
+  const int64_t segments = divide_up(states_per_line, T::kStatesPerBlock);
   // Never more threads than states, so that no state needs an empty value.
-  const int team = power_of_two_from(states_per_line / T::kStatesPerThread, kBlockThreads);
+  const int team =
+      power_of_two_from(states_per_line / segments / T::kStatesPerThread, kBlockThreads);
   const int threads = team > kWarp ? team : kBlockThreads;
-  return {
-      {Regime::Other, divide_up(lines, threads / team), threads, team_shared_bytes(team, threads)},
-      team};
+  return {{segments == 1 ? Regime::Other : Regime::SplitMerge,
+           divide_up(lines * segments, threads / team), threads, team_shared_bytes(team, threads)},
+          team,
+          segments};
 }
 
 }  // namespace normops::cuda

@@ -33,6 +33,9 @@ struct Thresholds {
   static constexpr int kSplitWidthBytes = 256;
   // Partial states that each thread of a merge takes before more threads join in.
   static constexpr int kStatesPerThread = 4;
+  // A line with more is merged in segments first, which spreads it over the card and keeps
+  // float32 sums short.
+  static constexpr int64_t kStatesPerBlock = 16 * kBlockThreads;
 };
 
 enum class Regime : uint8_t {
@@ -43,7 +46,8 @@ enum class Regime : uint8_t {
   WholeSamples,  // one or more [reduced, inner] samples in a block's shared memory
   WholeColumns,
   SplitColumns,
-  Other,  // not a walk
+  SplitMerge,
+  Other,
 };
 
 struct Grid {
@@ -89,6 +93,7 @@ struct ColumnPlan {
 struct MergePlan {
   Grid grid;
   int team;
+  int64_t segments;  // of each line; if more than one, their states need merging in turn
 };
 
 RowPlan plan_rows(const Geometry& geometry, const Footprint& footprint);  // for inner == 1

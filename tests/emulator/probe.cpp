@@ -2,7 +2,8 @@
 //
 //   probe FAULT     runs a small kernel with that fault planted, or "none"; exits with 1 if the
 //                   result is wrong
-//   probe plan      prints the plan for each line of: outer reduced inner element_bytes sources skew
+//   probe plan      prints the plan for each line of: outer reduced inner element_bytes sources
+//   skew probe merge     prints the team and the segments for each count of states
 #include <iostream>
 #include <string>
 #include <vector>
@@ -77,12 +78,20 @@ bool computes_correctly(const std::string& fault) {
   return output == expected;
 }
 
+void print_merge_plans() {
+  for (int64_t count = 0; std::cin >> count;) {
+    const MergePlan plan = plan_merge(1, count);
+    std::cout << plan.team << ' ' << plan.segments << '\n';
+  }
+}
+
 void print_plans() {
   Geometry geometry{};
   int bytes = 0;
   int sources = 0;
   int skew = 0;
-  while (std::cin >> geometry.outer >> geometry.reduced >> geometry.inner >> bytes >> sources >> skew) {
+  while (std::cin >> geometry.outer >> geometry.reduced >> geometry.inner >> bytes >> sources >>
+         skew) {
     const int pack = static_cast<int>(sizeof(Quad)) / bytes;
     const Footprint footprint{pack, thread_packs(pack, std::max(bytes, 4), sources), bytes,
                               bytes * sources, skew};
@@ -106,6 +115,8 @@ int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape)
   const std::string command = count == 2 ? arguments[1] : "none";
   if (command == "plan") {
     normops::cuda::print_plans();
+  } else if (command == "merge") {
+    normops::cuda::print_merge_plans();
   } else if (!normops::cuda::computes_correctly(command)) {
     std::cerr << "wrong result\n";
     return 1;

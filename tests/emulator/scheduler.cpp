@@ -162,7 +162,8 @@ void run_block(int size) {
     all = 1;
     for (int i = 0; i < size; ++i) {
       if (threads[i].status != threads[0].status || threads[i].line != threads[0].line) {
-        fail("a barrier is not reached by every thread", std::max(threads[i].line, threads[0].line));
+        fail("a barrier is not reached by every thread",
+             std::max(threads[i].line, threads[0].line));
       }
       all &= threads[i].offered;
     }
@@ -185,7 +186,8 @@ uint32_t shuffle(unsigned mask, uint32_t value, int source_lane, int line) {
 }
 
 bool warp_all(unsigned mask, bool condition, int line) {
-  return wait_for_warp(Status::AtVote, mask, condition ? 1 : 0, builtins.thread.x % kWarp, line) != 0;
+  return wait_for_warp(Status::AtVote, mask, condition ? 1 : 0, builtins.thread.x % kWarp, line) !=
+         0;
 }
 
 bool block_all(bool condition, int line) {
@@ -219,15 +221,19 @@ void run_grid(const std::type_info& kernel, int most_threads, const normops::cud
     if (!shared.empty()) {
       std::memset(shared.data(), kPoison, shared.size());
     }
-    builtins = {{0}, {static_cast<unsigned>(in_order(i, grid.blocks))},
-                {static_cast<unsigned>(grid.threads)}, shared.data()};
+    builtins = {{0},
+                {static_cast<unsigned>(in_order(i, grid.blocks))},
+                {static_cast<unsigned>(grid.threads)},
+                {static_cast<unsigned>(grid.blocks)},
+                shared.data()};
     run_block(grid.threads);
   }
 }
 
 const char* name_of(normops::cuda::Regime regime) {
-  constexpr const char* kNames[] = {"PartialWarpRows", "WarpRows",     "BlockRows",    "SplitRows",
-                                    "WholeSamples",    "WholeColumns", "SplitColumns", "Other"};
+  constexpr const char* kNames[] = {"PartialWarpRows", "WarpRows",     "BlockRows",
+                                    "SplitRows",       "WholeSamples", "WholeColumns",
+                                    "SplitColumns",    "SplitMerge",   "Other"};
   return kNames[static_cast<int>(regime)];
 }
 

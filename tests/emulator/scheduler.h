@@ -19,7 +19,7 @@ struct Index {
 
 // What the running thread sees.
 struct Builtins {
-  Index thread, block, block_size;
+  Index thread, block, block_size, grid_size;
   unsigned char* shared;
 };
 extern Builtins builtins;

@@ -38,12 +38,13 @@ def runs(tmp_path_factory):
         }
         options = [
             "-m",
-            "on_cpu",
+            "on_cpu and not large",
             "-o",
             "pythonpath=build/emulated tests",
             "-p",
             "no:cacheprovider",
         ]
+        options.append("--ignore=tests/test_instruction_sets.py")
         with (directory / f"{order}.log").open("w") as log:
             processes[order] = subprocess.Popen(
                 [sys.executable, "-m", "pytest", "-q", "--capture=sys", "--tb=short", *options],
@@ -73,6 +74,8 @@ def test_every_kernel_is_reached_and_every_pass_in_every_regime(order, runs):
     existing = {kernel for event, kernel in events if event == "exists"}
     assert existing
     assert existing == {kernel for event, kernel in events if event != "exists"}
+
+    assert "SplitMerge" in {event for event, _ in events}
 
     reached = collections.defaultdict(set)
     for event, kernel in events:

@@ -27,13 +27,17 @@ class Plan(NamedTuple):
     chunks: int
 
 
-def plans(cases):
-    lines = subprocess.check_output(
-        [PROBE, "plan"],
+def ask(command, cases):
+    return subprocess.check_output(
+        [PROBE, command],
         input="\n".join(" ".join(map(str, case)) for case in cases),
         env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0"},
         text=True,
     ).splitlines()
+
+
+def plans(cases):
+    lines = ask("plan", cases)
     return [Plan(regime, *map(int, rest)) for regime, *rest in map(str.split, lines)]
 
 
@@ -90,3 +94,9 @@ def test_every_plan_can_be_launched_also_past_32_bits():
         assert 0 < plan.team <= plan.threads, case
         # No block holds more than 32K elements, so fewer blocks could not cover the tensor.
         assert plan.blocks * 2**15 >= case.outer * case.reduced * case.inner, case
+
+
+def test_merge_thresholds():
+    counts = [1, 7, 8, 4096, 4097, 2**32]
+    expected = ["1 1", "1 1", "2 1", "256 1", "256 2", f"256 {2**20}"]
+    assert ask("merge", [[count] for count in counts]) == expected

@@ -9,7 +9,9 @@ from torch_normops._check.reference import by_group
 def ulp(values: Tensor, dtype: torch.dtype) -> Tensor:
     """The spacing of ``dtype`` at each of the values."""
     info = torch.finfo(dtype)
-    return values.double().abs().clamp(info.tiny, info.max).log2().floor().exp2() * info.eps
+    size = values.double().abs().clamp(info.tiny, info.max)
+    power_of_two = (size.view(torch.int64) >> 52 << 52).view(torch.float64)
+    return power_of_two * info.eps
 
 
 def relative_bound(exact: Tensor, dtype: torch.dtype) -> Tensor:

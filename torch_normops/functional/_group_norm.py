@@ -38,7 +38,7 @@ def group_norm(
     """``F.group_norm``, followed in the same pass by "silu", "gelu" or "gelu_tanh" if asked.
 
     >>> group_norm(torch.tensor([[1.0, 3.0]]), 1, activation="silu")
-    tensor([[-0.2689,  0.7310]])
+    tensor([[-0.2689,  0.7311]])
     """
     if falls_back("group_norm", input):
         check_activation(activation)

@@ -20,7 +20,7 @@ NORMOPS_KERNEL_CODE Winners<S, Index, kEnds> merge(Winners<S, Index, kEnds> a,
   return a;
 }
 
-// Indices are tracked whether or not they are wanted: they cost one instruction an element.
+// Indices are tracked whether or not they are wanted, which halves the number of kernels.
 template <class T, int kEnds>
 struct Extrema : Pass {
   using S = Compute<T>;
@@ -72,7 +72,8 @@ struct Extrema : Pass {
 template <class T, int kEnds>
 void find_extrema(const ExtremaArgs& args) {
   const Extrema<T, kEnds> op{{}, {args.ends[0], args.ends[1]}};
-  with_walk<Extrema<T, kEnds>>(args.geometry, Buffers<T>({args.geometry, args.input, nullptr, nullptr}),
+  with_walk<Extrema<T, kEnds>>(args.geometry,
+                               Buffers<T>({args.geometry, args.input, nullptr, nullptr}),
                                [&](const auto& walk) { walk.run(op); });
 }
 

@@ -8,8 +8,9 @@ namespace normops::cuda {
 
 // Its lines are numbered sample * channels + channel.
 inline Geometry by_channel(const GroupGeometry& geometry) {
-  return geometry.channels_last ? Geometry{geometry.samples, geometry.pixels, geometry.channels}
-                                : Geometry{geometry.samples * geometry.channels, geometry.pixels, 1};
+  return geometry.channels_last
+             ? Geometry{geometry.samples, geometry.pixels, geometry.channels}
+             : Geometry{geometry.samples * geometry.channels, geometry.pixels, 1};
 }
 
 // A parameter is in the input's type T or in float32, and is read as it is.

@@ -44,7 +44,9 @@ struct PlanarGroupNorm : GroupMoments<T> {
     return {state.mean(), inverse_deviation(state.variance, this->tables.eps)};
   }
 
-  NORMOPS_KERNEL_CODE GroupScale<S> recall(int64_t group) const { return this->tables.scale_of(group); }
+  NORMOPS_KERNEL_CODE GroupScale<S> recall(int64_t group) const {
+    return this->tables.scale_of(group);
+  }
 
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE void write(const Slice& slice, const Io& io, GroupScale<S> scale) const {
@@ -53,10 +55,12 @@ struct PlanarGroupNorm : GroupMoments<T> {
     constexpr int64_t kLongPlane = 1 << 30;
     const int64_t pixels = tables.geometry.pixels;
     const int64_t planes_before = slice.first_row / pixels;
-    const int64_t first_channel = slice.line % tables.geometry.groups * tables.group_channels + planes_before;
+    const int64_t first_channel =
+        slice.line % tables.geometry.groups * tables.group_channels + planes_before;
     const auto plane = static_cast<unsigned>(smaller(pixels, kLongPlane));
     const auto rows_before =
-        plane - static_cast<unsigned>(smaller((planes_before + 1) * pixels - slice.first_row, kLongPlane));
+        plane -
+        static_cast<unsigned>(smaller((planes_before + 1) * pixels - slice.first_row, kLongPlane));
 
     // A thread's rows ascend, so it looks up parameters only when it enters a new plane.
     ChannelNorm<kActivation, S> norm(0, 0, 0, 0);
@@ -110,7 +114,8 @@ template <class T, Activation kActivation>
 void normalize(const GroupNormArgs& args) {
   const GroupGeometry& shape = args.problem.geometry;
   if (shape.channels_last && shape.pixels > 1) {
-    run_layout<ColumnKernel, T>(args, by_channel(shape), ChannelsLastGroupNorm<T, kActivation>(args));
+    run_layout<ColumnKernel, T>(args, by_channel(shape),
+                                ChannelsLastGroupNorm<T, kActivation>(args));
   } else {
     run_layout<RowKernel, T>(args, {shape.samples * shape.groups, shape.group_elements(), 1},
                              PlanarGroupNorm<T, kActivation>(args));

@@ -30,7 +30,8 @@ struct GroupNormBackward : Pass {
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE void write(const Slice& slice, const Io& io, GroupGradient<S> terms) const {
     const auto norm = tables.template norm_of_line<kActivation>(slice.line);
-    io.write_steps(slice, [&](auto at) { return norm.backward(io.source_at(at), io.grad_at(at), terms); });
+    io.write_steps(slice,
+                   [&](auto at) { return norm.backward(io.source_at(at), io.grad_at(at), terms); });
   }
 };
 
@@ -61,8 +62,8 @@ struct SumOverGroup : ChannelSums<T> {
   }
 
   NORMOPS_KERNEL_CODE void emit(SumPair<S> weighted, int64_t group) const {
-    by_group[group] =
-        group_gradient<S>(this->args, group, weighted, this->tables.scale_of(group).inverse_deviation);
+    by_group[group] = group_gradient<S>(this->args, group, weighted,
+                                        this->tables.scale_of(group).inverse_deviation);
   }
 };
 

@@ -34,7 +34,8 @@ struct TruncatedNormalKernel {
     if (thread * kGroupSize < skipped + count) {
       const Counter counter = Counter{args.counter[0], args.counter[1]}.advanced(
           position / kGroupSize + thread, Stream<S>::kGroupShift);
-      reinterpret_cast<Quad*>(shared_memory())[thread] = reinterpret<Quad>(draw_group<S>(*args.key, counter));
+      reinterpret_cast<Quad*>(shared_memory())[thread] =
+          reinterpret<Quad>(draw_group<S>(*args.key, counter));
     }
     __syncthreads();
 

@@ -24,7 +24,6 @@ struct TileSlice : SlicePlace {
 
   template <class Visit>
   NORMOPS_KERNEL_CODE void for_each(const Visit& visit) const {
-
 #pragma unroll 4
     for (int row = member; row < rows; row += team) {
       visit(TilePosition{top + row * pitch, row});
@@ -160,20 +159,23 @@ struct ColumnKernel {
   typename Op::State* partials;
 
   NORMOPS_KERNEL_CODE void run() const {
+    const unsigned block = block_number(phase);
     const auto strips = static_cast<unsigned>(plan.strips);
     const auto chunks = static_cast<unsigned>(plan.chunks);
-    const int64_t chunk = blockIdx.x / strips % chunks;
-    const int64_t first_sample = int64_t{blockIdx.x / strips / chunks} * plan.samples;
+    const int64_t chunk = block / strips % chunks;
+    const int64_t first_sample = int64_t{block / strips / chunks} * plan.samples;
     const int64_t first_row = chunk * plan.rows;
-    const int64_t first_column = int64_t{blockIdx.x % strips} * plan.columns;
+    const int64_t first_column = int64_t{block % strips} * plan.columns;
     const int samples = extent(plan.samples, geometry.outer - first_sample);
     const int rows = extent(plan.rows, geometry.reduced - first_row);
     const int columns = extent(plan.columns, geometry.inner - first_column);
 
-    const int64_t begin = (first_sample * geometry.reduced + first_row) * geometry.inner + first_column;
+    const int64_t begin =
+        (first_sample * geometry.reduced + first_row) * geometry.inner + first_column;
     const bool is_one_run = strips == 1;
-    const TileCopy<Io::kPack> copy{begin,      geometry.inner,        io.lead_in(begin),
-                                   plan.pitch, is_one_run ? 1 : rows, is_one_run ? samples * rows * columns : columns};
+    const TileCopy<Io::kPack> copy{
+        begin,      geometry.inner,        io.lead_in(begin),
+        plan.pitch, is_one_run ? 1 : rows, is_one_run ? samples * rows * columns : columns};
     const SharedTile<Op, Io> tile(plan.capacity);
     copy.load(tile.source, io.source);
     if constexpr (Op::kReadsGrad) {

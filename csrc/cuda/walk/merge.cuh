@@ -11,42 +11,53 @@ namespace normops::cuda {
 template <class Job>
 struct MergeKernel {
   static constexpr int kMostThreads = kBlockThreads;
-  // A thread merges in batches, so that no float32 sum runs for long.
-  static constexpr int kBatch = 32;
   using State = typename Job::State;
 
   Job job;
   int64_t lines, count;
-  int team;
+  MergePlan plan;
+  const State* earlier_round;  // [lines, count], or null to ask the job
+  State* next_round;           // [lines, segments], or null to emit
 
-  NORMOPS_KERNEL_CODE State batch_from(int64_t line, int64_t first) const {
-    State state = job.partial(line, first);
-    const int64_t end = smaller<int64_t>(count, first + kBatch * team);
-    for (int64_t i = first + team; i < end; i += team) {
-      state = merge(state, job.partial(line, i));
-    }
-    return state;
+  NORMOPS_KERNEL_CODE State partial(int64_t line, int64_t i) const {
+    return earlier_round == nullptr ? job.partial(line, i) : earlier_round[line * count + i];
   }
 
   NORMOPS_KERNEL_CODE void run() const {
-    const int64_t number = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / team;
-    const int64_t line = smaller(number, lines - 1);  // spare threads repeat the last line
-    const int member = static_cast<int>(threadIdx.x) % team;
-    State state = batch_from(line, member);
-    for (int64_t first = member + kBatch * team; first < count; first += kBatch * team) {
-      state = merge(state, batch_from(line, first));
+    const int64_t number = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / plan.team;
+    const int64_t part =
+        smaller(number, lines * plan.segments - 1);  // spare threads repeat the last
+    const int64_t line = part / plan.segments;
+    const int member = static_cast<int>(threadIdx.x) % plan.team;
+    // Segments take turns at a team's worth of the line's states.
+    const int64_t first = part % plan.segments * plan.team + member;
+    const int64_t stride = plan.segments * plan.team;
+    State state = partial(line, first);
+    for (int64_t i = first + stride; i < count; i += stride) {
+      state = merge(state, partial(line, i));
     }
-    state = merge_team(state, team);
-    if (number == line && member == 0) {
+    state = merge_team(state, plan.team);
+    if (number != part || member != 0) {
+      return;
+    }
+    if (next_round == nullptr) {
       job.emit(state, line);
+    } else {
+      next_round[part] = state;
     }
   }
 };
 
 template <class Job>
-void launch_merge(const Job& job, int64_t lines, int64_t count) {
+void launch_merge(const Job& job, int64_t lines, int64_t count,
+                  const typename Job::State* earlier_round = nullptr) {
   const MergePlan plan = plan_merge(lines, count);
-  launch(MergeKernel<Job>{job, lines, count, plan.team}, plan.grid);
+  if (plan.segments == 1) {
+    return launch(MergeKernel<Job>{job, lines, count, plan, earlier_round, nullptr}, plan.grid);
+  }
+  const Scratch<typename Job::State> merged(lines * plan.segments);
+  launch(MergeKernel<Job>{job, lines, count, plan, earlier_round, merged.get()}, plan.grid);
+  launch_merge(job, lines, plan.segments, merged.get());
 }
 
 // The usual job: each line's `count` states lie side by side, and a pass takes their merge.
@@ -58,12 +69,15 @@ struct MergeInto {
   const State* partials;
   int64_t count;
 
-  NORMOPS_KERNEL_CODE State partial(int64_t line, int64_t i) const { return partials[line * count + i]; }
+  NORMOPS_KERNEL_CODE State partial(int64_t line, int64_t i) const {
+    return partials[line * count + i];
+  }
   NORMOPS_KERNEL_CODE void emit(State state, int64_t line) const { op.emit(state, line); }
 };
 
 template <class Op>
-void merge_into(const Op& op, const Scratch<typename Op::State>& partials, int64_t lines, int64_t count) {
+void merge_into(const Op& op, const Scratch<typename Op::State>& partials, int64_t lines,
+                int64_t count) {
   launch_merge(MergeInto<Op>{op, partials.get(), count}, lines, count);
 }
 

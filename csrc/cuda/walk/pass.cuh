@@ -23,6 +23,11 @@ enum class Phase : uint8_t {
   Apply,  // only write
 };
 
+// The second read starts where the first ended, which is what the L2 cache still holds.
+NORMOPS_KERNEL_CODE unsigned block_number(Phase phase) {
+  return phase == Phase::Apply ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+}
+
 struct Pass : MapOp {
   static constexpr bool kRunsWhole = true;  // if not, it needs neither `emit` nor `finish`
 };
@@ -56,7 +61,8 @@ inline constexpr int kThreadPacks =
 
 // In a tile, the result replaces the source if it is of the same type.
 template <class Op, class Io>
-inline constexpr bool kSeparateResult = Op::kMaps && !std::is_same_v<typename Io::S, typename Io::R>;
+inline constexpr bool kSeparateResult =
+    Op::kMaps && !std::is_same_v<typename Io::S, typename Io::R>;
 
 template <class Op, class Io>
 Footprint footprint_of(const Io& io) {

@@ -93,8 +93,9 @@ class Registers : public NoPrefetch {
   }
 
   // The choice is made once, so that the aligned loads are all in flight together.
-  static NORMOPS_KERNEL_CODE void load(Loaded (&packs)[kPacks], const Source<typename Io::S>& source,
-                                       const Slice& slice, int64_t begin) {
+  static NORMOPS_KERNEL_CODE void load(Loaded (&packs)[kPacks],
+                                       const Source<typename Io::S>& source, const Slice& slice,
+                                       int64_t begin) {
     if (source.has_quads(begin + slice.first, (slice.rows - slice.first + kPack - 1) & -kPack)) {
       slice.for_each_pack([&](int pack, int start) {
         packs[pack] = Loaded::template load<true>(source, begin + start);
@@ -125,17 +126,19 @@ struct RowKernel {
 
   NORMOPS_KERNEL_CODE void run() const {
     using Held = Registers<Io, kThreadPacks<Op, Io>, Op::kReadsGrad>;
+    const unsigned block = block_number(phase);
     // Split lines have a block to each chunk, so a slice's number is also that of its partial.
-    const int64_t number = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) >> (__ffs(plan.team) - 1);
+    const int64_t number = (int64_t{block} * blockDim.x + threadIdx.x) >> (__ffs(plan.team) - 1);
     const int member = static_cast<int>(threadIdx.x) & (plan.team - 1);
-    const int64_t line = plan.chunks == 1 ? number : blockIdx.x / static_cast<unsigned>(plan.chunks);
+    const int64_t line = plan.chunks == 1 ? number : block / static_cast<unsigned>(plan.chunks);
     const bool exists = line < geometry.outer;
 
     typename Held::Slice slice;
     slice.line = exists ? line : 0;
     slice.first_row = (number - line * plan.chunks) * plan.chunk_rows;
-    slice.rows =
-        exists ? static_cast<int>(smaller<int64_t>(plan.chunk_rows, geometry.reduced - slice.first_row)) : 0;
+    slice.rows = exists ? static_cast<int>(
+                              smaller<int64_t>(plan.chunk_rows, geometry.reduced - slice.first_row))
+                        : 0;
     slice.leads = exists && member == 0;
     slice.team = plan.team;
     const int64_t begin = slice.line * geometry.reduced + slice.first_row;

@@ -68,13 +68,14 @@ void with_walk(const Geometry& geometry, const Io& io, const Body& body) {
 // Runs one of core/maps/.
 template <class Source, class Result, class Map>
 void walk_map(const MapBuffers& buffers, const Map& map) {
-  with_walk<MapPass<Map>>(buffers.geometry, Buffers<Source, Result>(buffers), [&](const auto& walk) {
-    if (walk.chunks() == 1) {
-      return walk.run({map, nullptr});
-    }
-    const Scratch<typename Map::Factors> by_line(walk.lines());
-    walk.run({map, by_line.get()});
-  });
+  with_walk<MapPass<Map>>(buffers.geometry, Buffers<Source, Result>(buffers),
+                          [&](const auto& walk) {
+                            if (walk.chunks() == 1) {
+                              return walk.run({map, nullptr});
+                            }
+                            const Scratch<typename Map::Factors> by_line(walk.lines());
+                            walk.run({map, by_line.get()});
+                          });
 }
 
 }  // namespace normops::cuda

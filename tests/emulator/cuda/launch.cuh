@@ -20,6 +20,7 @@ namespace normops::cuda {
 inline const emulator::Index& threadIdx = emulator::builtins.thread;
 inline const emulator::Index& blockIdx = emulator::builtins.block;
 inline const emulator::Index& blockDim = emulator::builtins.block_size;
+inline const emulator::Index& gridDim = emulator::builtins.grid_size;
 
 inline int __ffs(int x) { return __builtin_ffs(x); }
 
