@@ -99,7 +99,10 @@ class GroupTiling {
   bool in_columns() const { return pixel_stride_ >= kWidth<V>; }
 
   // Each band leaves per-channel sums to be merged, but a small image needs bands to share out.
-  static int64_t column_band_pixels(int64_t pixels) { return pixels < 1024 ? 64 : 128; }
+  static int64_t column_band_pixels(int64_t pixels) {
+    constexpr int64_t kBands = 16;
+    return kColumnRows * larger<int64_t>(8, smaller<int64_t>(32, pixels / kBands / kColumnRows));
+  }
 
   GroupGeometry geometry_;
   int64_t unit_groups_, unit_channels_, pixel_stride_;
