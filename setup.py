@@ -140,7 +140,7 @@ else:
         os.environ.get("TORCH_CUDA_ARCH_LIST") or default_architectures()
     )
 
-extension = (cpp_extension.CppExtension if NO_CUDA else cpp_extension.CUDAExtension)(
+extension = (cpp_extension.CppExtension if NO_CUDA else cpp_extension.CUDAExtension)(  # type: ignore[no-untyped-call]
     "torch_normops._C",
     sources=sorted(map(str, sources)),
     include_dirs=[str(SOURCES.resolve())],

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import at_odd_offset, channels_last, ops, shape_id, threads, with_gradients
+from checks import with_gradients
+from support import at_odd_offset, channels_last, ops, shape_id, threads
 
 SHAPES = [(999, 12, 2), (67, 300, 1), (3, 40_002, 1), (3, 9000, 3), (3, 6, 5000), (3, 600, 100)]
 CALLS = {

@@ -2,15 +2,8 @@ import math
 
 import pytest
 import torch
-from support import (
-    GEOMETRIES,
-    check_extrema,
-    largest_allocation,
-    ops,
-    shape_id,
-    views_like,
-    with_gradients,
-)
+from checks import check_extrema, with_gradients
+from support import GEOMETRIES, largest_allocation, ops, shape_id, views_like
 
 DIM_SETS = [[0], [1], [-1], [0, 1], [2, 0], [2, 1], [0, 1, 2]]
 

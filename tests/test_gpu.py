@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import HAS_GPU, WALKS, channels_last, ops, shape_id, with_gradients
+from checks import with_gradients
+from support import HAS_GPU, WALKS, channels_last, ops, shape_id
 from test_autograd import ALL_CALLS, assert_registered_properly
 
 from torch_normops import random

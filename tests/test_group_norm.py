@@ -2,16 +2,8 @@ import itertools
 
 import pytest
 import torch
-from support import (
-    assert_within,
-    channels_last,
-    check_group_norm,
-    largest_allocation,
-    ops,
-    result_strides,
-    shape_id,
-    views_like,
-)
+from checks import assert_within, check_group_norm
+from support import channels_last, largest_allocation, ops, result_strides, shape_id, views_like
 
 from torch_normops._check import reference
 

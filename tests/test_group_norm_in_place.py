@@ -1,14 +1,7 @@
 import pytest
 import torch
-from support import (
-    assert_within,
-    at_odd_offset,
-    channels_last,
-    largest_allocation,
-    ops,
-    shape_id,
-    views_like,
-)
+from checks import assert_within
+from support import at_odd_offset, channels_last, largest_allocation, ops, shape_id, views_like
 from torch.autograd import forward_ad
 
 from torch_normops._check import accuracy, reference

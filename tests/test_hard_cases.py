@@ -4,16 +4,8 @@ import math
 
 import pytest
 import torch
-from support import (
-    at_odd_offset,
-    channels_last,
-    check_extrema,
-    check_group_norm,
-    check_l2_normalize,
-    check_softmax,
-    ops,
-    wave,
-)
+from checks import check_extrema, check_group_norm, check_l2_normalize, check_softmax
+from support import at_odd_offset, channels_last, ops, wave
 
 from torch_normops import functional
 

@@ -2,7 +2,8 @@ import math
 
 import pytest
 import torch
-from support import GEOMETRIES, WALKS, check_l2_normalize, ops, result_strides, shape_id, views_like
+from checks import check_l2_normalize
+from support import GEOMETRIES, WALKS, ops, result_strides, shape_id, views_like
 
 
 @pytest.mark.parametrize("shape", GEOMETRIES, ids=shape_id)

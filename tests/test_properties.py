@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
+from checks import check_extrema, check_group_norm, check_l2_normalize, check_softmax
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, check_extrema, check_group_norm, check_l2_normalize, check_softmax
+from support import DTYPES
 
 pytestmark = pytest.mark.kernel
 examples = settings(max_examples=150, deadline=None, derandomize=True, database=None)

@@ -2,16 +2,8 @@ import math
 
 import pytest
 import torch
-from support import (
-    GEOMETRIES,
-    WALKS,
-    check_softmax,
-    largest_allocation,
-    ops,
-    result_strides,
-    shape_id,
-    views_like,
-)
+from checks import check_softmax
+from support import GEOMETRIES, WALKS, largest_allocation, ops, result_strides, shape_id, views_like
 
 pytestmark = pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 

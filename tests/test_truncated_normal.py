@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_within, ops, threads
+from checks import assert_within
+from support import ops, threads
 
 from torch_normops import random
 from torch_normops._check import accuracy, reference

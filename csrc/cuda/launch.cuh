@@ -1,7 +1,7 @@
 // The one way to start a kernel, and the only file that the host emulation replaces.
 //
-// A kernel is a struct of its arguments, with `kMostThreads` and a `run()`. All of its shared
-// memory is dynamic, so that the launch states the whole of it.
+// A kernel is a struct of its arguments, with a `run()`, and launch bounds `kMostThreads` and
+// `kLeastBlocks`. All of its shared memory is dynamic, so that the launch states the whole of it.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -22,7 +22,7 @@ __device__ __forceinline__ unsigned char* shared_memory() {
 }
 
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kMostThreads)
+__global__ void __launch_bounds__(Kernel::kMostThreads, Kernel::kLeastBlocks)
     run_kernel(const __grid_constant__ Kernel kernel) {
   kernel.run();
 }

@@ -34,6 +34,11 @@ struct alignas(16) Quad {
   uint32_t word[4];
 };
 
+// A plain copy of the struct is sometimes split into words.
+NORMOPS_KERNEL_CODE uint4 as_vector(Quad quad) {
+  return {quad.word[0], quad.word[1], quad.word[2], quad.word[3]};
+}
+
 template <class T>
 inline constexpr int kPerQuad = sizeof(Quad) / sizeof(T);
 
@@ -77,7 +82,8 @@ struct Source {
   }
 
   NORMOPS_KERNEL_CODE Quad aligned_quad(int64_t index) const {
-    return *reinterpret_cast<const Quad*>(data + index);
+    const uint4 words = *reinterpret_cast<const uint4*>(data + index);
+    return {{words.x, words.y, words.z, words.w}};
   }
 
   // Any quad's worth of elements; those outside the buffer are zero.
@@ -119,6 +125,10 @@ struct Pack {
     return pack;
   }
 
+  static NORMOPS_KERNEL_CODE Pack load_shared(const T* from) {
+    return load<true>({from, kSize}, 0);
+  }
+
   static NORMOPS_KERNEL_CODE Pack of(const Compute<T> (&values)[kSize]) {
     T elements[kSize];
     NORMOPS_UNROLL
@@ -140,11 +150,21 @@ struct Pack {
     }
   }
 
+  NORMOPS_KERNEL_CODE void store_shared(T* to) const {
+    NORMOPS_UNROLL
+    for (int i = 0; i < kQuads; ++i) {
+      reinterpret_cast<uint4*>(to)[i] = as_vector(quad[i]);
+    }
+  }
+
   // Stores the pack at element `first` of a run, leaving out what lies outside [0, count).
   // `first` must fall on a quad.
   NORMOPS_KERNEL_CODE void store(T* run, int first, int count) const {
     if (first >= 0 && first + kSize <= count) {
-      *reinterpret_cast<Pack*>(run + first) = *this;
+      NORMOPS_UNROLL
+      for (int i = 0; i < kQuads; ++i) {
+        __stwb(reinterpret_cast<uint4*>(run + first) + i, as_vector(quad[i]));
+      }
       return;
     }
     NORMOPS_UNROLL

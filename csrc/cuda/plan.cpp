@@ -30,7 +30,7 @@ RowPlan plan_rows(const Geometry& geometry, const Footprint& footprint) {
   const int spare = slack(geometry.reduced, footprint);
   const int64_t packs = divide_up(geometry.reduced + spare, footprint.pack);
   const int chunk_packs = kBlockThreads * footprint.thread_packs;
-  if (packs > kMostRowThreads * footprint.thread_packs ||
+  if (packs > footprint.most_team * footprint.thread_packs ||
       (geometry.outer < T::kFewRows && packs >= T::kLeastChunks * chunk_packs)) {
     const int chunk_rows = (chunk_packs - (spare == 0 ? 0 : 1)) * footprint.pack;
     const int64_t chunks = divide_up(geometry.reduced, chunk_rows);

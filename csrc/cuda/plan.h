@@ -69,6 +69,7 @@ struct Footprint {
   int source_bytes;  // of an element
   int tile_bytes;    // of shared memory for an element, over all buffers
   int skew;          // elements from the last pack boundary to the start of the buffers
+  int most_team;     // threads that may share a row
 };
 
 // A team is a power of two of consecutive threads that share a line.

@@ -87,7 +87,7 @@ def test_data_moves_128_bits_at_a_time(kernels):
         if "TruncatedNormal" not in kernel.name:
             assert re.search(r"ld\.global(\.nc)?" + wide, ptx), kernel.name
         if "Extrema" not in kernel.name:
-            assert re.search(r"st\.global" + wide, ptx), kernel.name
+            assert re.search(r"st\.global(\.wb)?" + wide, ptx), kernel.name
 
 
 def test_no_atomics(kernels):

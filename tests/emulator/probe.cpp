@@ -93,8 +93,9 @@ void print_plans() {
   while (std::cin >> geometry.outer >> geometry.reduced >> geometry.inner >> bytes >> sources >>
          skew) {
     const int pack = static_cast<int>(sizeof(Quad)) / bytes;
-    const Footprint footprint{pack, thread_packs(pack, std::max(bytes, 4), sources), bytes,
-                              bytes * sources, skew};
+    const Footprint footprint{pack,  thread_packs(pack, std::max(bytes, 4), sources),
+                              bytes, bytes * sources,
+                              skew,  kMostRowThreads};
     const auto print = [](const auto& plan) {
       std::cout << emulator::name_of(plan.grid.regime) << ' ' << plan.grid.blocks << ' '
                 << plan.grid.threads << ' ' << plan.grid.shared_bytes << ' ' << plan.team << ' '

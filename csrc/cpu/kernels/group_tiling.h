@@ -6,7 +6,7 @@
 
 #include "core/kernels.h"
 #include "cpu/runtime.h"
-#include "cpu/walk/op.h"
+#include "cpu/walk/chunk_states.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 

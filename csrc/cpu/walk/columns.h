@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/runtime.h"
-#include "cpu/walk/op.h"
+#include "cpu/walk/chunk_states.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 

@@ -16,6 +16,7 @@ template <class T>
 struct TruncatedNormalKernel {
   using S = Compute<T>;
   static constexpr int kMostThreads = kBlockThreads;
+  static constexpr int kLeastBlocks = 4;
   static constexpr int kPack = kPerQuad<T>;
   static constexpr int kGroupSize = Stream<S>::kGroupSize;
   static constexpr int kDrawn = kMostThreads * kGroupSize;

@@ -11,6 +11,7 @@ namespace normops::cuda {
 template <class Job>
 struct MergeKernel {
   static constexpr int kMostThreads = kBlockThreads;
+  static constexpr int kLeastBlocks = 4;
   using State = typename Job::State;
 
   Job job;

@@ -59,6 +59,10 @@ template <class Op, class Io>
 inline constexpr int kThreadPacks =
     thread_packs(Io::kPack, sizeof(Compute<typename Io::S>), Op::kReadsGrad ? 2 : 1);
 
+// A pass that reads twice in any case gains nothing from a large block, and may need its registers.
+template <class Op>
+inline constexpr int kMostTeam = Op::kRunsWhole ? kMostRowThreads : kBlockThreads;
+
 // In a tile, the result replaces the source if it is of the same type.
 template <class Op, class Io>
 inline constexpr bool kSeparateResult =
@@ -69,7 +73,7 @@ Footprint footprint_of(const Io& io) {
   constexpr int kSource = sizeof(typename Io::S);
   constexpr int kResult = kSeparateResult<Op, Io> ? sizeof(typename Io::R) : 0;
   return {Io::kPack, kThreadPacks<Op, Io>, kSource, (Op::kReadsGrad ? 2 : 1) * kSource + kResult,
-          io.skew};
+          io.skew,   kMostTeam<Op>};
 }
 
 // Where a slice lies. A thread beyond the last line gets an empty slice of a line that exists, so

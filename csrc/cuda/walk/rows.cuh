@@ -115,7 +115,8 @@ class Registers : public NoPrefetch {
 template <class Op, class Io>
 struct RowKernel {
   using Plan = RowPlan;
-  static constexpr int kMostThreads = kMostRowThreads;
+  static constexpr int kMostThreads = kMostTeam<Op>;
+  static constexpr int kLeastBlocks = kMostThreads == kBlockThreads ? 3 : 1;
 
   Op op;
   Io io;

@@ -22,6 +22,8 @@ inline const emulator::Index& blockIdx = emulator::builtins.block;
 inline const emulator::Index& blockDim = emulator::builtins.block_size;
 inline const emulator::Index& gridDim = emulator::builtins.grid_size;
 
+inline void __stwb(uint4* to, uint4 value) { *to = value; }
+
 inline int __ffs(int x) { return __builtin_ffs(x); }
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::block_all(true, line); }

@@ -1,0 +1,64 @@
+// Keeping and merging the states of a reduction that is cut into chunks.
+#pragma once
+
+#include "cpu/walk/op.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+
+// Merges `count` consecutive sets of `width` states into the first set. Taking neighbours
+// pairwise keeps their order, and makes rounding error grow with the logarithm of the count.
+template <class State>
+void merge_pairwise(State* states, int64_t count, int64_t width) {
+  for (int64_t span = 1; span < count; span *= 2) {
+    for (int64_t set = 0; set + span < count; set += 2 * span) {
+      State* earlier = states + set * width;
+      for (int64_t i = 0; i < width; ++i) {
+        earlier[i] = merge(earlier[i], earlier[span * width + i]);
+      }
+    }
+  }
+}
+
+// The workspace of a reduction in chunks: a state per chunk and strip, then a MapOp's factors.
+template <class Op>
+class ChunkStates {
+ public:
+  using State = typename Op::State;
+
+  ChunkStates(int64_t chunks, int64_t strips) : chunks_(chunks), strips_(strips) {}
+
+  size_t bytes() const {
+    size_t strip_bytes = chunks_ * sizeof(State);
+    if constexpr (Op::kMaps) {
+      strip_bytes += sizeof(typename Op::Factors);
+    }
+    return strips_ * strip_bytes;
+  }
+
+  State* of_chunk(void* workspace, int64_t chunk) const {
+    return static_cast<State*>(workspace) + chunk * strips_;
+  }
+
+  auto* factors(void* workspace) const {
+    return reinterpret_cast<typename Op::Factors*>(of_chunk(workspace, chunks_));
+  }
+
+  // `slots_of(strip)` is asked only by a ReduceOp.
+  template <class SlotsOf>
+  void finish(const Op& op, void* workspace, [[maybe_unused]] const SlotsOf& slots_of) const {
+    State* states = of_chunk(workspace, 0);
+    merge_pairwise(states, chunks_, strips_);
+    for (int64_t strip = 0; strip < strips_; ++strip) {
+      if constexpr (Op::kMaps) {
+        factors(workspace)[strip] = op.finish(states[strip]);
+      } else {
+        op.emit(states[strip], slots_of(strip));
+      }
+    }
+  }
+
+ private:
+  int64_t chunks_, strips_;
+};
+
+}  // namespace normops::cpu::NORMOPS_ISA
