@@ -63,9 +63,9 @@ bool computes_correctly(const std::string& fault) {
   std::vector<uint32_t> input(4 * kThreads);
   std::vector<uint32_t> output(kThreads);
   std::vector<uint32_t> expected(kThreads, 1);
-  Grid grid{Regime::Other, fault == "huge_grid" ? int64_t{1} << 31 : 1,
-            fault == "launch_bounds" ? 2 * kThreads : kThreads,
-            fault == "too_much_shared" ? (48 << 10) + 1 : kThreads * sizeof(uint32_t)};
+  const Grid grid{Regime::Other, fault == "huge_grid" ? int64_t{1} << 31 : 1,
+                  fault == "launch_bounds" ? 2 * kThreads : kThreads,
+                  fault == "too_much_shared" ? (48 << 10) + 1 : kThreads * sizeof(uint32_t)};
   if (fault == "barrier_missing_in_one_order") {
     launch(Broadcast{output.data()}, grid);
     return output == expected;
@@ -112,7 +112,8 @@ void print_plans() {
 }  // namespace
 }  // namespace normops::cuda
 
-int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape)
+int main(int count,
+         char** arguments) {  // NOLINT(bugprone-exception-escape, misc-const-correctness)
   const std::string command = count == 2 ? arguments[1] : "none";
   if (command == "plan") {
     normops::cuda::print_plans();
