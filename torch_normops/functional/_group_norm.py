@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
@@ -43,7 +44,7 @@ def group_norm(
     if falls_back("group_norm", input):
         check_activation(activation)
         return STOCK_ACTIVATIONS[activation](F.group_norm(input, num_groups, weight, bias, eps))
-    if not input.is_contiguous():
-        # The op keeps any dense strides; PyTorch gives one of the standard formats.
+    # The op keeps any dense strides; PyTorch gives one of the standard formats.
+    if not (input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last)):
         input = input.contiguous(memory_format=suggest_memory_format(input))
     return ops.group_norm.default(input, num_groups, weight, bias, eps, activation)[0]

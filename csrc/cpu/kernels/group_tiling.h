@@ -100,7 +100,7 @@ class GroupTiling {
 
   // Each band leaves per-channel sums to be merged, but a small image needs bands to share out.
   static int64_t column_band_pixels(int64_t pixels) {
-    constexpr int64_t kBands = 16;
+    constexpr int64_t kBands = 8;
     return kColumnRows * larger<int64_t>(8, smaller<int64_t>(32, pixels / kBands / kColumnRows));
   }
 

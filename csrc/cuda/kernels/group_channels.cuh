@@ -24,6 +24,22 @@ NORMOPS_KERNEL_CODE Compute<T> parameter_at(ChannelVector<const void> parameter,
                                            : widen(static_cast<const T*>(parameter.data)[channel]);
 }
 
+// Divides numbers below 2^50. A GPU's own 64-bit division is a call to some hundred instructions,
+// which takes registers from the row that a thread is holding.
+struct Divisor {
+  int64_t value;
+  double reciprocal;
+
+  explicit Divisor(int64_t divisor)
+      : value(divisor), reciprocal(1 / static_cast<double>(divisor)) {}
+
+  // The half keeps the exact quotient further from an integer than the rounding errors reach.
+  NORMOPS_KERNEL_CODE int64_t quotient(int64_t n) const {
+    return static_cast<int64_t>((static_cast<double>(n) + 0.5) * reciprocal);
+  }
+  NORMOPS_KERNEL_CODE int64_t remainder(int64_t n) const { return n - quotient(n) * value; }
+};
+
 template <class S>
 struct GroupScale {
   S mean, inverse_deviation;
@@ -34,16 +50,16 @@ template <class T>
 struct GroupTables {
   using S = Compute<T>;
 
-  GroupGeometry geometry;
-  int64_t group_channels;
+  Divisor channels, group_channels, pixels;
   ChannelVector<const void> weight, bias;
   const S* mean;
   const S* variance;
   S eps;
 
   GroupTables(const GroupNormProblem& problem, const void* means, const void* variances)
-      : geometry(problem.geometry),
-        group_channels(geometry.channels_per_group()),
+      : channels(problem.geometry.channels),
+        group_channels(problem.geometry.channels_per_group()),
+        pixels(problem.geometry.pixels),
         weight(problem.weight),
         bias(problem.bias),
         mean(static_cast<const S*>(means)),
@@ -62,7 +78,7 @@ struct GroupTables {
 
   template <Activation kActivation>
   NORMOPS_KERNEL_CODE ChannelNorm<kActivation, S> norm_of_line(int64_t line) const {
-    return norm<kActivation>(scale_of(line / group_channels), line % geometry.channels);
+    return norm<kActivation>(scale_of(group_channels.quotient(line)), channels.remainder(line));
   }
 };
 

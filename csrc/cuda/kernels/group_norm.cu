@@ -53,10 +53,10 @@ struct PlanarGroupNorm : GroupMoments<T> {
     const GroupTables<T>& tables = this->tables;
     // From here on 32 bits do: planes longer than any slice are cut down to one that still is.
     constexpr int64_t kLongPlane = 1 << 30;
-    const int64_t pixels = tables.geometry.pixels;
-    const int64_t planes_before = slice.first_row / pixels;
+    const int64_t pixels = tables.pixels.value;
+    const int64_t planes_before = tables.pixels.quotient(slice.first_row);
     const int64_t first_channel =
-        slice.line % tables.geometry.groups * tables.group_channels + planes_before;
+        tables.channels.remainder(slice.line * tables.group_channels.value) + planes_before;
     const auto plane = static_cast<unsigned>(smaller(pixels, kLongPlane));
     const auto rows_before =
         plane -
@@ -92,6 +92,14 @@ struct ChannelsLastGroupNorm : GroupMoments<T> {
     io.write_steps(slice, [&](auto at) { return norm.forward(io.source_at(at)); });
   }
 };
+
+}  // namespace
+
+// With a full 32 registers of data, it spills on sm_90. 16-bit data stays packed, and takes fewer.
+template <class T, Activation kActivation>
+inline constexpr int kSparedPacks<PlanarGroupNorm<T, kActivation>> = sizeof(T) > 2 ? 1 : 0;
+
+namespace {
 
 template <template <class, class> class Kernel, class T, class Op>
 void run_layout(const GroupNormArgs& args, const Geometry& geometry, const Op& op) {

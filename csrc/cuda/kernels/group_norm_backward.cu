@@ -24,7 +24,7 @@ struct GroupNormBackward : Pass {
   }
 
   NORMOPS_KERNEL_CODE GroupGradient<S> recall(int64_t line) const {
-    return by_group[line / tables.group_channels];
+    return by_group[tables.group_channels.quotient(line)];
   }
 
   template <class Slice, class Io>
@@ -54,8 +54,8 @@ struct SumOverGroup : ChannelSums<T> {
   GroupGradient<S>* by_group;
 
   NORMOPS_KERNEL_CODE SumPair<S> partial(int64_t group, int64_t i) const {
-    const int64_t first_line = group * this->tables.group_channels;
-    const int64_t channel = first_line % this->tables.geometry.channels + i / this->chunks;
+    const int64_t first_line = group * this->tables.group_channels.value;
+    const int64_t channel = this->tables.channels.remainder(first_line) + i / this->chunks;
     const S weight = parameter_at<T>(this->tables.weight, channel, 1);
     const SumPair<S> pair = this->sums[first_line * this->chunks + i];
     return {pair.first * weight, pair.second * weight};
@@ -72,7 +72,7 @@ struct SumOverBatch : ChannelSums<T> {
   using S = Compute<T>;
 
   NORMOPS_KERNEL_CODE SumPair<S> partial(int64_t channel, int64_t i) const {
-    const int64_t line = i / this->chunks * this->tables.geometry.channels + channel;
+    const int64_t line = i / this->chunks * this->tables.channels.value + channel;
     return this->sums[line * this->chunks + i % this->chunks];
   }
 

@@ -71,7 +71,8 @@ template <class Op, class Io>
 struct ColumnKernel {
   using Plan = ColumnPlan;
   static constexpr int kMostThreads = kBlockThreads;
-  static constexpr int kLeastBlocks = 4;
+  // The extrema need a little more than the 64 registers that four blocks would leave them.
+  static constexpr int kLeastBlocks = Op::kMaps ? 4 : 3;
 
   Op op;
   Io io;

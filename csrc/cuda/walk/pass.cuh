@@ -55,9 +55,14 @@ struct Buffers {
   }
 };
 
+// Specialized by a pass that needs some of a row's registers for itself.
+template <class Op>
+inline constexpr int kSparedPacks = 0;
+
 template <class Op, class Io>
 inline constexpr int kThreadPacks =
-    thread_packs(Io::kPack, sizeof(Compute<typename Io::S>), Op::kReadsGrad ? 2 : 1);
+    thread_packs(Io::kPack, sizeof(Compute<typename Io::S>), Op::kReadsGrad ? 2 : 1) -
+    kSparedPacks<Op>;
 
 // A pass that reads twice in any case gains nothing from a large block, and may need its registers.
 template <class Op>
