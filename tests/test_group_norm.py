@@ -50,8 +50,17 @@ def test_accuracy_on_awkward_values(case, layout, dtype, device):
     noise = torch.randn(shape)
     outlier = noise.index_fill(2, torch.tensor(0), 3000)
     step = (torch.arange(shape[2]) % 128 < 32).expand(shape) * 100.1 + noise / 100
+    early = (torch.arange(shape[2]) % 128 < 8).expand(shape) * 100.1 + noise / 100
     by_channel = noise + 100 * torch.randn(shape[1], 1)
-    for x in (noise + 10_000, noise * 1e-3, outlier, step, by_channel, torch.full(shape, 777.7)):
+    for x in (
+        noise + 10_000,
+        noise * 1e-3,
+        outlier,
+        step,
+        early,
+        by_channel,
+        torch.full(shape, 777.7),
+    ):
         check_group_norm(layout(x.to(dtype)), groups)
 
 
@@ -131,7 +140,7 @@ def test_empty_batch(device):
 
 @LAYOUTS
 def test_result_larger_than_the_cache(layout, device):
-    check_group_norm(layout(torch.randn(1, 32, 70_001)), 4, *parameters(32, torch.float32))
+    check_group_norm(layout(torch.randn(1, 32, 140_001)), 4, *parameters(32, torch.float32))
 
 
 @LAYOUTS

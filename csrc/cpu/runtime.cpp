@@ -67,19 +67,20 @@ void run_split_units(const Workload& work, const Phases& phases) {
       }
     });
   };
-  const auto each_chunk = [&](ChunkPhase phase) {
+  const auto each_chunk = [&](ChunkPhase phase, bool backwards) {
     const int64_t count = phase ? work.units * work.chunks : 0;
     parallel_for(count, work.unit_elements / work.chunks, [&](int64_t begin, int64_t end) {
-      for (int64_t item = begin; item < end; ++item) {
+      for (int64_t i = 0; i < end - begin; ++i) {
+        const int64_t item = backwards ? end - 1 - i : begin + i;
         const int64_t unit = item / work.chunks;
         phase(unit, item % work.chunks, workspaces + unit * stride);
       }
     });
   };
   each_unit(phases.prepare);
-  each_chunk(phases.fold);
+  each_chunk(phases.fold, /*backwards=*/false);
   each_unit(phases.finish);
-  each_chunk(phases.apply);
+  each_chunk(phases.apply, /*backwards=*/true);  // from what each thread has still in cache
 }
 
 }  // namespace

@@ -5,12 +5,6 @@
 namespace normops::cpu::NORMOPS_ISA {
 namespace {
 
-// Squares are summed around the mean of a chunk's first quarter. Whatever the data, that is close
-// enough to lose at most two bits to cancellation, and it costs a quarter of a pass.
-int64_t pivot_count(int64_t count, int64_t least) {
-  return smaller(count, larger(least, divide_up(count, 4)));
-}
-
 template <class T>
 class GroupNorm {
  public:
@@ -20,8 +14,7 @@ class GroupNorm {
         tiling_(geometry_),
         parameters_(args.problem),
         io_{static_cast<const T*>(args.problem.input), nullptr, static_cast<T*>(args.output),
-            args.output != args.problem.input && outgrows_cache(geometry_.elements() * sizeof(T))} {
-  }
+            args.output != args.problem.input && tiling_.template streams<T>()} {}
 
   void run() const {
     const auto fold = [&](int64_t unit, int64_t index, void* workspace) {
@@ -62,14 +55,19 @@ class GroupNorm {
             parameters_.bias() + first};
   }
 
+  // Squares are summed around the mean of the first quarter. Whatever the data, that is close
+  // enough to lose at most two bits to cancellation.
   Moments<double> measure_group(const GroupChunk& chunk) const {
     const RowSlice<V> slice{tiling_.lanes(), chunk.offset, 0, chunk.channels * chunk.pixels};
-    const int64_t leading = pivot_count(slice.rows, kWidth<V>);
+    const int64_t leading =
+        smaller(slice.rows, larger<int64_t>(kWidth<V>, divide_up(slice.rows, 4)));
     const V pivot = sum_of(slice.part(0, leading), io_) / static_cast<S>(leading);
     const SumPair<V> sums = sums_around(pivot, slice, io_);
     return Moments<double>::around(pivot[0], slice.rows, sums.first[0], sums.second[0]);
   }
 
+  // The pivots come from the first few pixels. If they prove too far off, the second try has the
+  // true means.
   void measure_interleaved_groups(const GroupChunk& chunk, Moments<double>* groups) const {
     const Scratch scratch(3 * chunk.channels * sizeof(S));
     S* pivots = scratch.as<S>();
@@ -78,36 +76,55 @@ class GroupNorm {
     std::fill_n(pivots, 3 * chunk.channels, S{});
 
     GroupChunk leading = chunk;
-    leading.pixels = pivot_count(chunk.pixels, kColumnRows);
+    leading.pixels = smaller(chunk.pixels, kColumnRows);
     const S share = S{1} / static_cast<S>(leading.pixels);
     tiling_.for_each_slice(leading, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
       channels.add_to(pivots, sum_of(slice, io_) * share);
     });
-    tiling_.for_each_slice(chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
-      const SumPair<V> around = sums_around(channels.read(pivots), slice, io_);
-      channels.add_to(sums, around.first);
-      channels.add_to(squares, around.second);
-    });
+    for (int attempt = 0; attempt < 2; ++attempt) {
+      const Buffers<T> io = io_;
+      tiling_.for_each_slice(chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+        const SumPair<V> around = sums_around(channels.read(pivots), slice, io);
+        channels.add_to(sums, around.first);
+        channels.add_to(squares, around.second);
+      });
+      if (join_channels(chunk, pivots, sums, squares, groups)) {
+        return;
+      }
+      for (int64_t channel = 0; channel < chunk.channels; ++channel) {
+        pivots[channel] += sums[channel] / static_cast<S>(chunk.pixels);
+      }
+      std::fill_n(sums, 2 * chunk.channels, S{});
+    }
+  }
 
-    // Each channel's sums move to a pivot that its whole group shares.
+  // Moves each channel's sums to a pivot that its whole group shares. Returns whether every group
+  // lost at most two bits to cancellation.
+  bool join_channels(const GroupChunk& chunk, const S* pivots, const S* sums, const S* squares,
+                     Moments<double>* groups) const {
     const int64_t size = geometry_.channels_per_group();
     const auto pixels = static_cast<double>(chunk.pixels);
-    for (int64_t first = 0; first < chunk.channels; first += size) {
+    bool accurate = true;
+    for (int64_t first = 0; first < chunk.channels; first += size, ++groups) {
       double pivot = 0;
+      double rounded_squares = 0;
       for (int64_t channel = first; channel < first + size; ++channel) {
         pivot += pivots[channel];
+        rounded_squares += squares[channel];
       }
       pivot /= static_cast<double>(size);
       double group_sum = 0;
-      double group_squares = 0;
+      double group_squares = rounded_squares;
       for (int64_t channel = first; channel < first + size; ++channel) {
         const double shift = pivots[channel] - pivot;
         const double moved_sum = sums[channel] + pixels * shift;
         group_sum += moved_sum;
-        group_squares += squares[channel] + shift * (sums[channel] + moved_sum);
+        group_squares += shift * (sums[channel] + moved_sum);
       }
-      *groups++ = Moments<double>::around(pivot, pixels * size, group_sum, group_squares);
+      *groups = Moments<double>::around(pivot, pixels * size, group_sum, group_squares);
+      accurate = accurate && rounded_squares <= 4 * groups->count * groups->variance;
     }
+    return accurate;
   }
 
   void finish_unit(int64_t unit, void* workspace) const {
@@ -128,11 +145,14 @@ class GroupNorm {
   template <Activation kActivation>
   void normalize(const GroupChunk& chunk, const ChannelNorms<S> norms) const {
     const Buffers<T> io = io_;
-    tiling_.for_each_slice(chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
-      const auto norm = norms.template of<kActivation>(channels);
-      write_slice(slice, io,
-                  [&](Position at) NORMOPS_BODY { return norm.forward(io.source_at(at)); });
-    });
+    // Without an activation this is a copy, which is quicker with half as many streams.
+    constexpr int64_t kRows = kActivation == Activation::None ? kColumnRows / 2 : kColumnRows;
+    tiling_.template for_each_slice<kRows>(
+        chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+          const auto norm = norms.template of<kActivation>(channels);
+          write_slice(slice, io,
+                      [&](Position at) NORMOPS_BODY { return norm.forward(io.source_at(at)); });
+        });
   }
 
   const GroupNormArgs& args_;

@@ -17,7 +17,7 @@ class GroupNormBackward {
         tiling_(geometry_),
         parameters_(args.problem),
         io_{static_cast<const T*>(args.problem.input), static_cast<const T*>(args.grad_output),
-            static_cast<T*>(args.grad_input), outgrows_cache(geometry_.elements() * sizeof(T))} {}
+            static_cast<T*>(args.grad_input), tiling_.template streams<T>()} {}
 
   void run() const {
     const int64_t channels = geometry_.channels;

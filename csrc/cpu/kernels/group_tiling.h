@@ -66,6 +66,13 @@ class GroupTiling {
   int64_t chunks() const { return bands_ * divide_up(unit_channels_, chunk_channels_); }
   const RowLanes<V>& lanes() const { return lanes_; }
 
+  // Channels-last takes two full passes, so streamed stores have no reads to overlap with, and
+  // pay only at twice the usual size.
+  template <class T>
+  bool streams() const {
+    return outgrows_cache(geometry_.elements() * sizeof(T) / (in_columns() ? 2 : 1));
+  }
+
   Workload workload(int64_t samples, size_t workspace_bytes) const {
     return {samples * units_per_sample(), chunks(), unit_channels_ * geometry_.pixels,
             workspace_bytes};
@@ -81,13 +88,14 @@ class GroupTiling {
   }
 
   // Calls visit(slice, ChannelLanes) on slices that cover the chunk.
-  template <class Visit>
+  template <int64_t kRows = kColumnRows, class Visit>
   NORMOPS_INLINE void for_each_slice(const GroupChunk& chunk, const Visit& visit) const {
     if (in_columns()) {
       const Tile tile{chunk.offset, pixel_stride_, 0, chunk.pixels, chunk.channels};
-      return for_each_column_slice<V>(tile, [&](const auto& slice, int64_t strip) NORMOPS_BODY {
-        visit(slice, ChannelLanes<V>{strip * kWidth<V>, slice.lanes, nullptr});
-      });
+      return for_each_column_slice<V, kRows>(
+          tile, [&](const auto& slice, int64_t strip) NORMOPS_BODY {
+            visit(slice, ChannelLanes<V>{strip * kWidth<V>, slice.lanes, nullptr});
+          });
     }
     for (int64_t channel = 0; channel < chunk.channels; channel += pixel_stride_) {
       visit(RowSlice<V>{lanes_, chunk.offset + channel * geometry_.pixels, 0, chunk.pixels},

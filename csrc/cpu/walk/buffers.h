@@ -25,8 +25,8 @@ struct Buffers {
   NORMOPS_INLINE V source_at(Position at) const { return read(source, at); }
   NORMOPS_INLINE V grad_at(Position at) const { return read(grad, at); }
   NORMOPS_INLINE void write(Position at, V x) const {
-    if (at.ahead != 0) {
-      prefetch_result(at, at.ahead);
+    if (at.next.wanted) {
+      prefetch(result, at.next.offset);
     }
     store(result + at.offset, x, at.lanes);
   }
@@ -45,8 +45,8 @@ struct Buffers {
   }
 
   static NORMOPS_INLINE V read(const Source* buffer, Position at) {
-    if (at.ahead != 0) {
-      prefetch(buffer, at.offset + at.ahead);
+    if (at.next.wanted) {
+      prefetch(buffer, at.next.offset);
     }
     return load(buffer + at.offset, at.lanes);
   }

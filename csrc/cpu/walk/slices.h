@@ -9,12 +9,18 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
+// An element that each access prefetches.
+struct Lookahead {
+  bool wanted;
+  int64_t offset;
+};
+
 // One vector of a slice.
 struct Position {
-  int64_t offset;     // in elements, from the start of the buffer
-  int lanes;          // that may be read and written
-  int64_t step;       // from 0 within the slice
-  int64_t ahead = 0;  // if not 0, each access prefetches this many elements further on
+  int64_t offset;  // in elements, from the start of the buffer
+  int lanes;       // that may be read and written
+  int64_t step;    // from 0 within the slice
+  Lookahead next = {};
 };
 
 // Vectors in a map's slice: few enough for the L1 cache, and for float32 running sums.
@@ -158,7 +164,8 @@ struct ColumnSlice {
   int64_t offset, stride;
   int64_t first_row, rows;
   int lanes;
-  int64_t prefetch_ahead = 0;
+  Lookahead next = {};  // for the first row
+  int64_t next_stride = 0;
 
   static NORMOPS_INLINE bool all(IndexOf<V> condition) { return all_lanes(condition); }
 
@@ -176,7 +183,8 @@ struct ColumnSlice {
     // Unrolled, GCC keeps a pointer for every row and buffer, and spills most of them.
 #pragma GCC unroll 1
     for (int64_t step = 0; step < rows; ++step) {
-      visit(Position{offset + step * stride, lanes, step, prefetch_ahead});
+      visit(Position{
+          offset + step * stride, lanes, step, {next.wanted, next.offset + step * next_stride}});
     }
   }
 };
@@ -191,30 +199,39 @@ struct Tile {
   int64_t first_row, rows, columns;
 };
 
-// Covers a tile with column slices, band by band so that memory is read in long runs, calling
-// visit(slice, strip). A strip is one vector's worth of columns. Hardware prefetchers lose track
-// between bands, so each fetches the next: twice as fast when the data comes from main memory.
-template <class V, class Visit>
+// Covers a tile with column slices of kRows rows, band by band so that memory is read in long
+// runs, calling visit(slice, strip). A strip is one vector's worth of columns.
+//
+// Hardware prefetchers lose track between bands, so each fetches the next: twice as fast when the
+// data comes from main memory. A contiguous band is fetched in address order. Otherwise the aim is
+// a little to the side, so as not to fight the current band for a cache set: 15% faster.
+template <class V, int64_t kRows = kColumnRows, class Visit>
 NORMOPS_INLINE void for_each_column_slice(const Tile& tile, const Visit& visit) {
-  if (tile.stride <= 0) {
-    __builtin_unreachable();  // lets the compiler drop the tests of Position::ahead
-  }
-  // Aimed a little to the side, so as not to fight the current band for a cache set: 15% faster.
-  const int64_t ahead = kColumnRows * tile.stride + 7 * kWidth<V>;
-  for (int64_t row = 0; row < tile.rows; row += kColumnRows) {
-    const int64_t rows = smaller(kColumnRows, tile.rows - row);
+  constexpr int64_t kLanes = kWidth<V>;
+  const bool contiguous = tile.columns == tile.stride;
+  const int64_t ahead = kRows * tile.stride + (contiguous ? 0 : 7 * kLanes);
+  const int64_t ahead_by_strip = contiguous ? kRows * kLanes : kLanes;
+  const int64_t ahead_by_row = contiguous ? kLanes : tile.stride;
+  for (int64_t row = 0; row < tile.rows; row += kRows) {
+    const int64_t band = tile.offset + row * tile.stride;
+    const int64_t rows = smaller(kRows, tile.rows - row);
     const auto visit_strip = [&](int64_t strip, int64_t strip_rows, int lanes) NORMOPS_BODY {
-      visit(ColumnSlice<V>{tile.offset + row * tile.stride + strip * kWidth<V>, tile.stride,
-                           tile.first_row + row, strip_rows, lanes, ahead},
+      visit(ColumnSlice<V>{band + strip * kLanes,
+                           tile.stride,
+                           tile.first_row + row,
+                           strip_rows,
+                           lanes,
+                           {true, band + ahead + strip * ahead_by_strip},
+                           ahead_by_row},
             strip);
     };
     // Full slices get a copy of the code with constant extents, which is 15% faster.
-    const int64_t full_strips = rows == kColumnRows ? tile.columns / kWidth<V> : 0;
+    const int64_t full_strips = rows == kRows ? tile.columns / kLanes : 0;
     for (int64_t strip = 0; strip < full_strips; ++strip) {
-      visit_strip(strip, kColumnRows, kWidth<V>);
+      visit_strip(strip, kRows, kLanes);
     }
-    for (int64_t strip = full_strips; strip * kWidth<V> < tile.columns; ++strip) {
-      visit_strip(strip, rows, lanes_for<V>(tile.columns - strip * kWidth<V>));
+    for (int64_t strip = full_strips; strip * kLanes < tile.columns; ++strip) {
+      visit_strip(strip, rows, lanes_for<V>(tile.columns - strip * kLanes));
     }
   }
 }
