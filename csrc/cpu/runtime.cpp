@@ -80,7 +80,9 @@ void run_split_units(const Workload& work, const Phases& phases) {
   each_unit(phases.prepare);
   each_chunk(phases.fold, /*backwards=*/false);
   each_unit(phases.finish);
-  each_chunk(phases.apply, /*backwards=*/true);  // from what each thread has still in cache
+  // Each thread starts on what it still has in cache, if chunks are long enough for prefetching.
+  constexpr int64_t kLongChunk = 32768;
+  each_chunk(phases.apply, /*backwards=*/work.unit_elements / work.chunks >= kLongChunk);
 }
 
 }  // namespace
