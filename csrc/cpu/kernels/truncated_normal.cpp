@@ -24,7 +24,7 @@ class GroupBatch {
     int short_count = 0;
     for (int group = 0; group < groups; group += kWidth<V>) {
       const Bits numbers = reinterpret<Bits>(lane_numbers<V>() + group);
-      Candidates<V> drawn = draw_block(numbers, 0);
+      const Candidates<V> drawn = draw_block(numbers, 0);
       const auto is_short = farthest(drawn) > Stream<S>::kBound - Stream<S>::kDoubt;
       for (int lane = 0; lane < kWidth<V>; ++lane) {
         short_groups_[short_count] = group + lane;

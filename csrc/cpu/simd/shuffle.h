@@ -89,7 +89,7 @@ NORMOPS_INLINE State fieldwise(const State& a, const State& b, const Combine& co
   struct Fields {
     V field[sizeof(State) / sizeof(V)];
   };
-  Fields result = reinterpret<Fields>(a);
+  auto result = reinterpret<Fields>(a);
   const auto other = reinterpret<Fields>(b);
 #pragma GCC unroll 8
   for (size_t i = 0; i < sizeof(State) / sizeof(V); ++i) {

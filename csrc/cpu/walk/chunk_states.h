@@ -28,11 +28,11 @@ class ChunkStates {
   ChunkStates(int64_t chunks, int64_t strips) : chunks_(chunks), strips_(strips) {}
 
   size_t bytes() const {
-    size_t strip_bytes = chunks_ * sizeof(State);
     if constexpr (Op::kMaps) {
-      strip_bytes += sizeof(typename Op::Factors);
+      return strips_ * (chunks_ * sizeof(State) + sizeof(typename Op::Factors));
+    } else {
+      return strips_ * chunks_ * sizeof(State);
     }
-    return strips_ * strip_bytes;
   }
 
   State* of_chunk(void* workspace, int64_t chunk) const {
