@@ -62,7 +62,17 @@ def test_wheel_built_from_the_sdist(source, install, tmp_path):
 
 
 def test_sdist(source, install, tmp_path):
-    run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, source, cwd=tmp_path)
+    run(
+        sys.executable,
+        "-m",
+        "build",
+        "--no-isolation",
+        "--sdist",
+        "--outdir",
+        tmp_path,
+        source,
+        cwd=tmp_path,
+    )
     install("--no-build-isolation", *tmp_path.glob("*.tar.gz"))
 
 
