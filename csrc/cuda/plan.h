@@ -12,7 +12,7 @@ inline constexpr int kMostRowThreads = 1024;
 inline constexpr int kBlockThreads = 256;  // wherever the row does not decide
 inline constexpr int kLargestState = 32;   // bytes
 
-// Every threshold. They follow from the H100's data sheet and have not been tuned on a card.
+// Every threshold. They are estimates for an H100, and have not been tuned on a card.
 struct Thresholds {
   // A short row gets as many threads as leave each this many packs, so that a warp reads whole
   // lines.
