@@ -10,13 +10,19 @@ CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu
 # glibc keeps freed memory, so that the benchmark compares kernels and not page faults.
 WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
 
-.PHONY: run test test-large test-install test-emulated test-cuda-build gpu-check bench build lint tidy format clean
+.PHONY: run test test-slow test-models test-large test-install test-emulated test-cuda-build gpu-check bench bench-models build lint tidy format clean
 
 run: build
 	$(PY) -m torch_normops
 
 test: build
 	$(PY) -m pytest -q $(ARGS)
+
+test-slow: build
+	$(PY) -m pytest -q -m slow $(ARGS)
+
+test-models: build $(VENV)/.models
+	$(PY) -m pytest -q -m models $(ARGS)
 
 test-large: build
 	$(PY) -m pytest -q -m large
@@ -43,8 +49,11 @@ gpu-check: export PATH := $(ACTIVE_PATH)
 gpu-check:
 	$(PYTHON) tests/gpu_check.py
 
-bench: build
+bench: build $(VENV)/.bench
 	$(WARM_ALLOCATOR) $(PY) -m benchmarks.run $(ARGS)
+
+bench-models: build $(VENV)/.models
+	$(WARM_ALLOCATOR) $(PY) -m benchmarks.models $(ARGS)
 
 # ninja prints each long command line, so the log is shown only if the build fails.
 build: $(VENV)/.dev
@@ -77,7 +86,7 @@ $(CUDA_VENV)/.ready: requirements-cuda.txt
 	$(CUDA_VENV)/bin/python -m pip install --quiet -r $<
 	@touch $@
 
-$(VENV)/.lint: $(VENV)/.dev
+$(VENV)/.lint $(VENV)/.bench $(VENV)/.models: $(VENV)/.dev
 $(VENV)/.%: requirements-%.txt | $(PY)
 	$(PY) -m pip install --quiet -r requirements-$*.txt
 	@touch $@
