@@ -6,28 +6,18 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
-from benchmarks.run import read_workloads
+from benchmarks.errors import CannotRun
+from benchmarks.floor import passes_over_memory
+from benchmarks.peers import compile_whole
+from benchmarks.workloads import enlarged, read_workloads
 from torch_normops import strict
 from torch_normops._check.measure import describe_build
 from torch_normops._check.workloads import Workload
 
 ROUNDS = 15
-READ_ONLY_OPS = ("max", "min", "minmax")
-
-
-def scaled(workload: Workload, dtype: torch.dtype, least_bytes: int) -> Workload:
-    """A larger batch, except that a single vector or a single image itself grows."""
-    shape, arg = workload.shape, workload.arg
-    if len(shape) > 1 and arg[:1] == (0,):
-        shape, arg = (1, *shape), tuple(dim + 1 for dim in arg)
-    sizes = list(shape)
-    grown = 2 if workload.op.startswith("group_norm") and shape[0] == 1 else 0
-    sizes[grown] *= math.ceil(least_bytes / (math.prod(shape) * dtype.itemsize))
-    return replace(workload, shape=tuple(sizes), arg=arg)
 
 
 def cold_seconds(calls: list[Callable[[], object]], cache_bytes: int) -> list[float]:
@@ -51,19 +41,17 @@ def cold_seconds(calls: list[Callable[[], object]], cache_bytes: int) -> list[fl
 
 def compiled(call: Callable[[], object]) -> Callable[[], object] | None:
     """None if it does not compile, as trunc_normal_ may not."""
-    torch.compiler.reset()
-    candidate = torch.compile(lambda: call(), fullgraph=True, dynamic=False)
     try:
-        candidate()
-    except torch._dynamo.exc.TorchDynamoException:
+        return compile_whole(call)
+    except CannotRun:
         return None
-    return candidate
 
 
 def measure(workload: Workload, dtype: torch.dtype, with_compile: bool) -> tuple[str, bool]:
     """A row of the table, and whether our result is right."""
     cache_bytes = torch.cuda.get_device_properties().L2_cache_size
-    workload = scaled(workload, dtype, 3 * cache_bytes)
+    input_bytes = math.prod(workload.shape) * dtype.itemsize
+    workload = enlarged(workload, math.ceil(3 * cache_bytes / input_bytes))
     contest = workload.contest(dtype, "cuda")
     source = torch.randn(workload.shape, dtype=dtype, device="cuda")
     target = torch.empty_like(source)
@@ -72,8 +60,7 @@ def measure(workload: Workload, dtype: torch.dtype, with_compile: bool) -> tuple
         is_right = contest.error() <= 1
         calls = [contest.ours, lambda: target.copy_(source), contest.stock]
         ours, copy, eager, *inductor = cold_seconds(calls + ([peer] if peer else []), cache_bytes)
-    passes = 1 if workload.op in (*READ_ONLY_OPS, "truncated_normal") else 2
-    rate = passes * source.nbytes / ours
+    rate = passes_over_memory(workload.op, training=False) * source.nbytes / ours
     cells = [
         workload.name,
         str(dtype).removeprefix("torch."),

@@ -1,55 +1,136 @@
-"""Times the forward pass of each workload, interleaved with eager PyTorch."""
+"""``python -m benchmarks.run``: see docs/benchmark.md."""
 
 import argparse
-import csv
-import statistics
+import importlib
+import itertools
 import sys
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from torch_normops._check.measure import describe_build, report
+from benchmarks import chart, environment, report, results, scale, sweep
+from benchmarks.errors import InputError
+from benchmarks.measure import Settings, Trial, measure
+from benchmarks.options import parse
+from benchmarks.results import Case, Row, Run
+from benchmarks.workloads import parse_workload, read_workloads
+from torch_normops._check.measure import devices
 from torch_normops._check.workloads import Workload
 
 
-def read_workloads() -> list[Workload]:
-    with Path(__file__).with_name("workloads.csv").open(newline="") as file:
-        return [
-            Workload(
-                row["name"],
-                row["op"],
-                tuple(map(int, row["shape"].split("x"))),
-                tuple(map(int, row["arg"].split())),
-                row["layout"] == "channels_last",
-            )
-            for row in csv.DictReader(file)
-        ]
+def main(arguments: Sequence[str]) -> int:
+    """Returns the exit status: 1 if any result is wrong, and 2 for bad input."""
+    options = parse(arguments)
+    try:
+        if options.chart:
+            chart.check_target(options.chart)
+        if options.show:
+            runs = results.merge(run for path in options.show for run in results.load(path))
+        else:
+            cases = choose_cases(options)
+            _set_up(options, arguments)
+            runs = _compile(cases, options.device) if options.compile_only else _run(cases, options)
+        for run in runs:
+            print(report.render(run), end="\n\n")
+        if options.chart:
+            chart.save(options.chart, runs)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    return 1 if any(row.is_wrong for run in runs for row in run.rows) else 0
 
 
-def main() -> int:
-    """Returns the exit status: 1 if any result is wrong."""
-    workloads = read_workloads()
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="workloads or ops to run (default: all)")
-    parser.add_argument(
-        "--dtype", default="float32", choices=["float32", "bfloat16", "float16", "float64"]
+def choose_cases(options: argparse.Namespace) -> list[Case]:
+    workloads = _choose_workloads(options)
+    cases = [
+        Case(workload, dtype, name == "training")
+        for name, dtype, workload in itertools.product(options.passes, options.dtypes, workloads)
+        if name == "forward" or workload.op != "truncated_normal"
+    ]
+    if not cases:
+        raise InputError("nothing to run: truncated_normal has no backward pass")
+    return list(dict.fromkeys(cases))
+
+
+def _choose_workloads(options: argparse.Namespace) -> list[Workload]:
+    wanted = set(options.names)
+    if options.mode == "sweep":
+        swept = list(sweep.workloads(options.quick))
+        ops, axes = {w.op for w in swept}, {sweep.axis(w) for w in swept}
+        _check_names(wanted, ops | axes)
+        ops, axes = ops & wanted or ops, axes & wanted or axes
+        if chosen := [w for w in swept if w.op in ops and sweep.axis(w) in axes]:
+            return chosen
+        raise InputError(f"there is no sweep of {' '.join(options.names)}")
+
+    listed = [parse_workload(text) for text in options.shapes]
+    if options.workloads:
+        listed += read_workloads(options.workloads)
+    listed = listed or read_workloads()
+    _check_names(wanted, {name for w in listed for name in (w.name, w.op)})
+    chosen = [w for w in listed if not wanted or {w.name, w.op} & wanted]
+    return list(scale.workloads(chosen)) if options.mode == "scale" else chosen
+
+
+def _check_names(wanted: set[str], known: set[str]) -> None:
+    if unknown := sorted(wanted - known):
+        raise InputError(f"unknown {', '.join(unknown)}; choose from {', '.join(sorted(known))}")
+
+
+def _set_up(options: argparse.Namespace, arguments: Sequence[str]) -> None:
+    if options.device not in devices():
+        raise InputError("--device cuda needs a GPU, and a build with CUDA")
+    command = ["-m", "benchmarks.run", *arguments]
+    environment.enter(options.allocator, options.instruction_set, command)
+    if options.threads:
+        torch.set_num_threads(options.threads)
+
+
+def _compile(cases: Sequence[Case], device: str) -> list[Run]:
+    for case in _with_progress(cases):
+        Trial(case, device).peers(["compile"])
+    return []
+
+
+def _run(cases: Sequence[Case], options: argparse.Namespace) -> list[Run]:
+    settings = Settings(
+        options.device, options.peers, options.seconds, options.rounds, options.check
     )
-    parser.add_argument("--seconds", type=float, default=1.0, help="time spent on each workload")
-    options = parser.parse_args()
-    known = {name for workload in workloads for name in (workload.name, workload.op)}
-    if unknown := set(options.names) - known:
-        parser.error(
-            f"unknown {', '.join(sorted(unknown))}; choose from {', '.join(sorted(known))}"
-        )
-    chosen = [w for w in workloads if {w.name, w.op} & set(options.names or known)]
+    setup = environment.describe_setup(options.device)
+    earlier = results.load(options.json) if options.json and options.json.exists() else []
+    if options.json:
+        results.save(options.json, earlier)  # fails now, if it is going to
+    rows: list[Row] = []
+    runs = []
+    try:
+        for case in _with_progress(cases):
+            rows.append(measure(case, settings))
+            runs = [Run(options.mode, setup, environment.describe_provenance(), rows)]
+            if options.json:
+                results.save(options.json, earlier + runs)
+    except BaseException:
+        # What was measured before an interruption or a failure is still worth seeing.
+        for run in runs:
+            print(report.render(run), end="\n\n")
+        raise
+    return runs
 
-    print(describe_build(), end="\n\n")
-    results = report(chosen, getattr(torch, options.dtype), "cpu", options.seconds)
-    mean = statistics.geometric_mean(result.speedup for result in results)
-    least = min(results, key=lambda result: result.speedup)
-    print(f"\ngeometric mean {mean:.2f}x, least {least.speedup:.2f}x ({least.workload.name})")
-    return 0 if all(result.is_right for result in results) else 1
+
+def _with_progress(cases: Sequence[Case]) -> Iterator[Case]:
+    """Draws a bar on a terminal, if tqdm is installed."""
+    try:
+        tqdm = importlib.import_module("tqdm").tqdm
+    except ImportError:
+        yield from cases
+        return
+    with tqdm(cases, unit="row", leave=False, disable=None) as bar:
+        for case in bar:
+            bar.set_description(f"{case.workload.name}, {case.dtype}")
+            yield case
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,9 +1,11 @@
 """The accuracy that docs/ops.md promises, as an error bound for each element."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from torch_normops._check.reference import by_group
+from torch_normops._check.reference import by_channel, by_group
 
 
 def ulp(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -40,6 +42,56 @@ def truncated_normal_bound(exact: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype.itemsize == 2:
         return ulp(exact, dtype)
     return torch.full_like(exact, 1e-6 if dtype == torch.float32 else 1e-14, dtype=torch.float64)
+
+
+def gradient_bound(largest_term: Tensor, dtype: torch.dtype) -> Tensor:
+    """Gradient error is relative to the largest term before cancellation."""
+    if dtype.itemsize == 2:
+        return 2 * ulp(largest_term, dtype)
+    floor = torch.finfo(dtype).tiny
+    return largest_term.double().clamp_min(floor) * (1e-5 if dtype == torch.float32 else 1e-12)
+
+
+def softmax_gradient_bound(
+    exact: Tensor, grad: Tensor, dims: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    """The backward pass starts from the result, which has been rounded to ``grad``'s dtype."""
+    saved = torch.finfo(grad.dtype)
+    term = exact.clamp_min(saved.tiny) * grad.double().abs().amax(tuple(dims), keepdim=True)
+    bound = gradient_bound(term, dtype)
+    return torch.maximum(bound, 2 * saved.eps * term) if saved.bits == 16 else bound
+
+
+def log_softmax_gradient_bound(grad: Tensor, dims: Sequence[int], dtype: torch.dtype) -> Tensor:
+    size = grad.double().abs()
+    return gradient_bound(size + size.sum(tuple(dims), keepdim=True), dtype)
+
+
+def group_norm_gradient_bounds(
+    exact: Sequence[Tensor], grad: Tensor, weight: Tensor, plain: Sequence[Tensor], eps: float
+) -> list[Tensor]:
+    """For the ``exact`` gradients of the input, the weight and the bias.
+
+    ``plain`` is the result, mean and variance without the affine step. Each bound is the forward
+    tolerance times the largest term of the group or the sum, plus the rounding of the result.
+    """
+    z, mean, variance = plain
+    if grad.dtype == torch.float64:
+        tolerance = 10 * group_norm_bound(z, mean, variance, eps, torch.float64)
+    else:
+        tolerance = group_norm_bound(z, mean, variance, eps, torch.float32)
+    size, others = grad.double().abs(), [0, *range(2, z.dim())]
+    weighted = (size * by_channel(weight.abs(), z)).unflatten(1, (mean.size(1), -1)).flatten(2)
+    terms = [
+        by_group(weighted.amax(2) / (variance + eps).sqrt(), z),
+        (size * z.abs().clamp_min(1)).amax(others),
+        size.amax(others),
+    ]
+    tolerances = [tolerance, *[tolerance.amax(others)] * 2]
+    return [
+        term * share + 2 * ulp(torch.maximum(term, gradient.abs()), grad.dtype)
+        for gradient, term, share in zip(exact, terms, tolerances, strict=True)
+    ]
 
 
 def share_of_bound(actual: Tensor, exact: Tensor, bound: Tensor) -> float:

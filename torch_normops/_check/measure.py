@@ -1,5 +1,6 @@
 """Checks workloads, times them beside stock PyTorch, and prints the table."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,7 @@ from torch_normops._fallback import strict
 from torch_normops._library import BUILT_FOR_TORCH, NO_CUDA, ops
 
 _ROUNDS = 15
+_LONG_CALL = 5e-3  # seconds: beside this, waking threads and filling the cache cost little
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,39 @@ def _seconds_per_call(call: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def sample_interleaved(
+    calls: Sequence[Callable[[], object]],
+    seconds: float,
+    rounds: int = _ROUNDS,
+    before_turn: Callable[[int], None] = lambda index: None,
+) -> list[list[float]]:
+    """The time of each call in each round. They take turns, so all meet the same disturbances."""
+    turn = seconds / rounds / len(calls)
+    plans = []
+    for index, call in enumerate(calls):
+        before_turn(index)
+        once = _seconds_per_call(call, 1)
+        if once < _LONG_CALL or once < turn:
+            once = min(_seconds_per_call(call, 1) for _ in range(2))
+        timed = max(1, round(turn / once))
+        # Untimed calls wake the threads, and clear the last turn's data out of the cache.
+        plans.append((1 + timed // 8 if once < _LONG_CALL else 0, timed))
+
+    samples: list[list[float]] = [[] for _ in calls]
+    shuffler = random.Random(0)  # so that none always follows the same one
+    for _ in range(rounds):
+        for index in shuffler.sample(range(len(calls)), len(calls)):
+            untimed, timed = plans[index]
+            before_turn(index)
+            if untimed:
+                _seconds_per_call(calls[index], untimed)
+            samples[index].append(_seconds_per_call(calls[index], timed))
+    return samples
+
+
 def time_interleaved(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-    """The median time of each call. They take turns, so that all meet the same disturbances."""
-    turn = seconds / _ROUNDS / len(calls)
-    warm = [min(_seconds_per_call(call, 1) for _ in range(3)) for call in calls]
-    counts = [max(1, round(turn / once)) for once in warm]
-    rounds = [list(map(_seconds_per_call, calls, counts)) for _ in range(_ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    """The median time of each call, over about ``seconds`` of taking turns."""
+    return [statistics.median(times) for times in sample_interleaved(calls, seconds)]
 
 
 def measure(workload: Workload, dtype: torch.dtype, device: str, seconds: float) -> Measurement:

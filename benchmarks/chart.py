@@ -1,0 +1,94 @@
+"""The chart for the README: our speed over eager's, by family."""
+
+import importlib
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import summary
+from benchmarks.errors import InputError
+from benchmarks.results import FORMAT, PASSES, Run
+
+_COLORS = {"forward": "#1f5fa8", "training": "#8fbce6"}
+_BAR = 0.38  # of the distance between families
+# Text stays text, which keeps the file small, and its ids repeat, which keeps diffs small.
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": FORMAT, "font.size": 10}
+
+
+def check_target(path: Path) -> None:
+    """Raises if the chart could not be saved there, so that no run is wasted."""
+    _matplotlib()
+    if path.suffix != ".svg" or not path.parent.is_dir():
+        raise InputError(f"--chart needs an .svg file in a folder that exists, but got {path}")
+    if path.exists() and not (path.is_file() and FORMAT.encode() in path.read_bytes()):
+        raise InputError(f"{path} is not a benchmark chart, so it will not be overwritten")
+
+
+def save(path: Path, runs: Sequence[Run]) -> None:
+    if [run.mode for run in runs] != ["table"]:
+        found = ", ".join(run.mode for run in runs) or "none"
+        raise InputError(f"a chart needs the main table of exactly one setup, but got: {found}")
+    drawing = io.BytesIO()
+    with _matplotlib().rc_context(_STYLE):
+        draw(runs[0]).savefig(drawing, format="svg", metadata={"Creator": FORMAT, "Date": None})
+    try:
+        path.write_bytes(drawing.getvalue())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def draw(run: Run) -> Any:
+    rows = [row for row in run.rows if "eager" in row.speedups]
+    if not rows or any(row.is_wrong for row in rows):
+        raise InputError("a chart needs eager's times, and no wrong result")
+    families, dtypes = summary.by_family(rows), summary.headline_dtypes(rows)
+    size = (7.5, 1.5 + 0.45 * len(families))
+    figure = importlib.import_module("matplotlib.figure").Figure(size, layout="constrained")
+    axes = figure.subplots()
+
+    for offset, name in zip((-_BAR / 2, _BAR / 2), PASSES, strict=True):
+        means = {
+            position + offset: mean
+            for position, members in enumerate(families.values())
+            if (mean := summary.mean_speedup(summary.select(members, dtypes, name == "training")))
+        }
+        if means:
+            # Bars start from eager's speed, so that a loss points the other way.
+            widths = [mean - 1 for mean in means.values()]
+            bars = axes.barh(
+                list(means), widths, _BAR, left=1, color=_COLORS[name], label=PASSES[name]
+            )
+            labels = [f"{mean:.1f}\N{MULTIPLICATION SIGN}" for mean in means.values()]
+            axes.bar_label(bars, labels, padding=3)
+
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}\N{MULTIPLICATION SIGN}")
+    axes.margins(x=0.12)
+    axes.set_yticks(range(len(families)), families)
+    axes.invert_yaxis()
+    axes.tick_params(left=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel(_caption(run, dtypes), color="#555555", fontsize=9)
+    figure.suptitle("Speed over eager PyTorch", fontweight="bold")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def _caption(run: Run, dtypes: Sequence[str]) -> str:
+    setup = run.setup
+    where = setup["device"]
+    if where == "cpu":
+        cpu = setup["cpu"].partition(" (family")[0]
+        where = f"{cpu}, {setup['instruction_set']}, {setup['threads']} threads"
+    return (
+        f"Geometric mean over the workloads in {' and '.join(dtypes)}, on a log scale\n"
+        f"{where}, {setup['allocator']} allocator, torch {run.provenance['torch']}"
+    )
+
+
+def _matplotlib() -> Any:
+    try:
+        return importlib.import_module("matplotlib")
+    except ImportError:
+        raise InputError("--chart needs matplotlib: see requirements-bench.txt") from None

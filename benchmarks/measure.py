@@ -1,0 +1,123 @@
+"""Measures one case: checks our result, then times everyone and weighs their memory."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.errors import CannotRun, NotInstalled
+from benchmarks.floor import floor_steps, passes_over_memory
+from benchmarks.memory import measure_memory
+from benchmarks.peers import PEERS
+from benchmarks.results import FLOOR, OURS, Absence, Case, Row
+from benchmarks.timing import TORCH_POOL, Contestant, fastest, time_contestants
+from torch_normops import strict
+
+# The float64 check holds over a hundred bytes for each element.
+MOST_ELEMENTS_CHECKED = 2**25
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    peers: Sequence[str]
+    seconds: float  # of timing, for each case
+    rounds: int
+    check: bool
+
+
+class Trial:
+    """The tensors of one case, and everyone's call on them."""
+
+    def __init__(self, case: Case, device: str) -> None:
+        self.case, self.device = case, device
+        self.contest = case.workload.contest(getattr(torch, case.dtype), device, case.training)
+        self.grad = _random_like(_outputs(self.contest.ours())[0]) if case.training else None
+        self.ours = self._whole_pass(self.contest.ours)
+
+    @torch.no_grad()
+    def error(self) -> float:
+        """The worst of the result and the gradients, as a share of the promised bound."""
+        if self.grad is None or self.contest.gradient_error is None:
+            return self.contest.error()
+        with torch.enable_grad():
+            _, gradients = self.ours()
+        return max(self.contest.error(), self.contest.gradient_error(gradients, self.grad))
+
+    def floor(self) -> Contestant:
+        steps = floor_steps(self.case.workload.op, self.contest.inputs[0], self.grad)
+        chosen = [fastest([Contestant(way) for way in ways]).call for ways in steps]
+        return Contestant(lambda: [step() for step in chosen])
+
+    def peers(self, names: Sequence[str]) -> tuple[dict[str, Contestant], dict[str, Absence]]:
+        """Those that can run the case, and why not for the rest. Some do not have the op at all."""
+        present, absent = {}, {}
+        for name in filter(self._is_offered_by, names):
+            try:
+                present[name] = self._peer(name)
+            except CannotRun as error:
+                absent[name] = Absence(not isinstance(error, NotInstalled), str(error))
+        return present, absent
+
+    def _is_offered_by(self, name: str) -> bool:
+        is_cpu_forward = self.device == "cpu" and not self.case.training
+        return self.case.workload.op in PEERS[name].ops and (PEERS[name].is_torch or is_cpu_forward)
+
+    def _peer(self, name: str) -> Contestant:
+        peer, ways = PEERS[name], []
+        try:
+            for index, forward in enumerate(peer.calls(self.case.workload, self.contest)):
+                pool = TORCH_POOL if peer.is_torch else f"{name} {index}"
+                ways.append(Contestant(self._whole_pass(forward), pool))
+                ways[-1].call()  # also compiles the backward pass
+        except ValueError as error:  # PyTorch refuses GroupNorm of a single element
+            raise CannotRun(str(error)) from error
+        return fastest(ways)
+
+    def _whole_pass(self, forward: Callable[[], Any]) -> Callable[[], Any]:
+        """In training, the call returns the outputs and the inputs' gradients."""
+        if self.grad is None:
+            return forward
+        inputs = self.contest.inputs
+        grads = [self.grad.reshape(output.shape) for output in _outputs(forward())]
+
+        def step() -> tuple[list[Tensor], tuple[Tensor, ...]]:
+            outputs = _outputs(forward())
+            return outputs, torch.autograd.grad(outputs, inputs, grads)
+
+        return step
+
+
+@strict()
+def measure(case: Case, settings: Settings) -> Row:
+    trial = Trial(case, settings.device)
+    is_checked = settings.check and math.prod(case.workload.shape) <= MOST_ELEMENTS_CHECKED
+    error = trial.error() if is_checked else None
+
+    peers, absences = trial.peers(settings.peers)
+    contestants = {OURS: Contestant(trial.ours), FLOOR: trial.floor(), **peers}
+    timings = time_contestants(list(contestants.values()), settings.seconds, settings.rounds)
+    memory = {
+        name: measure_memory(contestants[name].call, settings.device)
+        for name in (OURS, "eager")
+        if name in contestants
+    }
+    input_bytes = trial.contest.inputs[0].nbytes
+    traffic = input_bytes * passes_over_memory(case.workload.op, case.training)
+    by_name = dict(zip(contestants, timings, strict=True))
+    return Row(case, input_bytes, traffic, error, by_name, absences, memory)
+
+
+def _outputs(result: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    """Those that have a gradient, which indices do not."""
+    return [result] if isinstance(result, Tensor) else [t for t in result if t.requires_grad]
+
+
+def _random_like(output: Tensor) -> Tensor:
+    """In the output's layout, as the next layer would hand it back."""
+    generator = torch.Generator(output.device).manual_seed(1)
+    values = torch.randn(output.shape, generator=generator, device=output.device)
+    return torch.empty_like(output).copy_(values)

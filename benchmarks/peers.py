@@ -1,0 +1,149 @@
+"""The other implementations that ours is timed against. Each library is optional."""
+
+import importlib
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.errors import CannotRun, NotInstalled
+from benchmarks.workloads import EXTREMA, SOFTMAXES
+from torch_normops._check.workloads import CONTESTS, Contest, Workload
+
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Peer:
+    ops: Collection[str]
+    # The ways that it offers of running the forward pass, of which the fastest counts.
+    calls: Callable[[Workload, Contest], list[Call]]
+    # Only PyTorch's own have a backward pass, run on every device and share our threads.
+    is_torch: bool = False
+
+
+def compile_whole(call: Call) -> Call:
+    """One graph from Inductor, specialized to the shape."""
+    torch.compiler.reset()
+    compiled = torch.compile(lambda: call(), fullgraph=True, dynamic=False)
+    try:
+        compiled()
+    except torch._dynamo.exc.TorchDynamoException as error:
+        raise CannotRun(f"does not compile as one graph ({type(error).__name__})") from error
+    return compiled
+
+
+def _require(package: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise NotInstalled(str(error)) from error
+
+
+def _dtype_name(x: Tensor) -> str:
+    return str(x.dtype).removeprefix("torch.")
+
+
+def _as_one_dim(workload: Workload, contest: Contest) -> tuple[Tensor, int]:
+    """The input with its reduced dims merged beforehand, and the dim that they became."""
+    first, last = workload.arg[0], workload.arg[-1]
+    if last - first >= len(workload.arg):
+        raise CannotRun("reduces adjacent dims only")
+    return contest.inputs[0].flatten(first, last), first
+
+
+def _onnxruntime(workload: Workload, contest: Contest) -> list[Call]:
+    node = _require("onnx").helper.make_node
+    x, axis = _as_one_dim(workload, contest)
+    graphs = {
+        "softmax": [[node("Softmax", ["x"], ["y"], axis=axis)]],
+        "log_softmax": [[node("LogSoftmax", ["x"], ["y"], axis=axis)]],
+        "l2_normalize": [
+            [node("LpNormalization", ["x"], ["y"], axis=axis, p=2)],
+            [node("ReduceL2", ["x"], ["norm"], axes=[axis]), node("Div", ["x", "norm"], ["y"])],
+        ],
+    }[workload.op]
+    calls = [_onnx_call(nodes, x.contiguous()) for nodes in graphs]
+    if not any(calls):
+        raise CannotRun(f"has no {_dtype_name(x)} kernel")
+    return [call for call in calls if call]
+
+
+def _onnx_call(nodes: list[Any], x: Tensor) -> Call | None:
+    """Bound to the input's memory and to a ready output, so that a run copies nothing."""
+    onnx, runtime = _require("onnx"), _require("onnxruntime")
+    names = {torch.float32: "FLOAT", torch.float64: "DOUBLE"}
+    element = getattr(onnx.TensorProto, names.get(x.dtype, _dtype_name(x).upper()))
+    ends = [[onnx.helper.make_tensor_value_info(name, element, x.shape)] for name in "xy"]
+    model = onnx.helper.make_model_gen_version(
+        onnx.helper.make_graph(nodes, "peer", *ends),
+        opset_imports=[onnx.helper.make_opsetid("", 13)],
+    )
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4
+    errors = runtime.capi.onnxruntime_pybind11_state
+    try:
+        session = runtime.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+    except (errors.NotImplemented, errors.InvalidGraph):
+        return None
+    y, binding = torch.empty_like(x), session.io_binding()
+    binding.bind_input("x", "cpu", 0, element, x.shape, x.data_ptr())
+    binding.bind_output("y", "cpu", 0, element, y.shape, y.data_ptr())
+
+    def call(_bound_input: Tensor = x) -> Tensor:  # the binding does not keep its memory alive
+        session.run_with_iobinding(binding)
+        return y
+
+    return call
+
+
+def _numpy(workload: Workload, contest: Contest) -> list[Call]:
+    """It finds the indices alone, on one thread."""
+    _require("numpy")
+    x, axis = _as_one_dim(workload, contest)
+    if x.dtype == torch.bfloat16:
+        raise CannotRun("has no bfloat16")
+    ends = [end for end in ("min", "max") if end in workload.op]
+    searches = [getattr(x.numpy(), "arg" + end) for end in ends]
+    return [lambda: [search(axis) for search in searches]]
+
+
+@cache
+def _start_tensorflow() -> Any:
+    """Its thread counts can be set only once."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    tf = _require("tensorflow")
+    tf.config.set_visible_devices([], "GPU")
+    tf.config.threading.set_intra_op_parallelism_threads(torch.get_num_threads())
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    return tf
+
+
+def _tensorflow(workload: Workload, contest: Contest) -> list[Call]:
+    """The raw op, with its operands made beforehand."""
+    tf = _start_tensorflow()
+    generate = partial(
+        tf.raw_ops.StatelessTruncatedNormalV2,
+        shape=tf.constant(workload.shape, tf.int64),
+        key=tf.constant([1], tf.uint64),
+        counter=tf.constant([2, 0], tf.uint64),
+        alg=tf.constant(1),
+        dtype=tf.as_dtype(_dtype_name(contest.inputs[0])),
+    )
+    return [generate]
+
+
+PEERS = {
+    "eager": Peer(CONTESTS, lambda _, contest: [contest.stock], is_torch=True),
+    "compile": Peer(CONTESTS, lambda _, contest: [compile_whole(contest.stock)], is_torch=True),
+    "onnxruntime": Peer((*SOFTMAXES, "l2_normalize"), _onnxruntime),
+    "numpy": Peer(EXTREMA, _numpy),
+    "tensorflow": Peer(("truncated_normal",), _tensorflow),
+}

@@ -1,0 +1,29 @@
+"""A run as a page: what it ran on, its mode's tables, and what was left out or wrong."""
+
+from collections.abc import Iterator
+
+from benchmarks import markdown, scale, sweep, table
+from benchmarks.errors import InputError
+from benchmarks.results import Run
+
+_MODES = {"table": table.render, "sweep": sweep.render, "scale": scale.render}
+
+
+def render(run: Run) -> str:
+    if run.mode not in _MODES:
+        raise InputError(f"a run's mode must be one of {', '.join(_MODES)}, but got {run.mode!r}")
+    facts = [f"- {key}: {value}" for key, value in (run.setup | run.provenance).items()]
+    return "\n\n".join(["\n".join(facts), *_MODES[run.mode](run.rows), *_notes(run)])
+
+
+def _notes(run: Run) -> Iterator[str]:
+    absences = {f"- {name}: {why.reason}" for row in run.rows for name, why in row.absences.items()}
+    if absences:
+        yield "Where a peer is missing or cannot run:\n\n" + "\n".join(sorted(absences))
+    for row in run.rows:
+        if row.is_wrong:
+            workload = row.case.workload
+            yield (
+                f"WRONG: {workload.name} ({workload.op}, {markdown.dtype_and_pass(row.case)}) "
+                f"is off by {row.error:.3g} times the promised bound."
+            )
