@@ -1,0 +1,64 @@
+"""Registers with parts of PyTorch that take a second to import, without importing them."""
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def when_imported(name: str, callback: Callable[[], object]) -> None:
+    """Calls ``callback`` once the module has been executed, which may be now."""
+    if name in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, _Watcher(name, callback))
+
+
+def import_after(name: str, follower: str) -> None:
+    when_imported(name, lambda: importlib.import_module(follower))
+
+
+class _Watcher:
+    """A finder that leaves the finding to those after it, and wraps the loader that they give."""
+
+    def __init__(self, name: str, callback: Callable[[], object]) -> None:
+        self._name = name
+        self._callback = callback
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None and spec.loader is not None:
+                spec.loader = _NotifyingLoader(spec.loader, self._finish)
+                return spec
+        return None
+
+    def _finish(self) -> None:
+        # Not in place: another thread may be walking the list, and would miss a finder.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        self._callback()
+
+
+class _NotifyingLoader(Loader):
+    def __init__(self, loader: Loader, notify: Callable[[], None]) -> None:
+        self._loader = loader
+        self._notify = notify
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._notify()
