@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_normops._fallback import device_falls_back
+from torch_normops._fill import fill, is_dtensor
 from torch_normops._library import ops
 from torch_normops._philox import WORD_MASK, philox
 
@@ -55,8 +56,7 @@ def truncated_normal(
     if device is None:
         device = key.device if isinstance(key, Tensor) else torch.get_default_device()
     device = torch.device(device)
-    # PyTorch has no such stream to fall back to, so other devices get a copy of the CPU's.
-    source = torch.device("cpu") if device_falls_back("truncated_normal", device) else device
+    source = _source_device("truncated_normal", device)
 
     if seed is not None and key is None and counter is None:
         key, counter = key_counter(seed, source)
@@ -83,19 +83,51 @@ def truncated_normal_(
     Without a seed, one is drawn from ``generator`` or PyTorch's default one. Values are cut at two
     ``std`` from ``mean``, whereas ``torch.nn.init.trunc_normal_`` cuts at absolute bounds.
 
+    A DTensor gets the values that the whole tensor would, however it is sharded. That takes no
+    communication with a seed. Without one, the first rank's draw is broadcast.
+
     >>> truncated_normal_(torch.empty(2), std=0.02, seed=(1, 2)).abs().max() < 0.04
     tensor(True)
     """
+    if not isinstance(tensor, Tensor):
+        raise TypeError(
+            f"truncated_normal_: tensor must be a Tensor, but got {type(tensor).__name__}"
+        )
+    source = _source_device("truncated_normal_", tensor.device)
     if seed is None:
-        where = "cpu" if generator is None else generator.device
-        seed = torch.randint(2**63 - 1, (2,), generator=generator, device=where)
-    elif generator is not None:
+        key, counter = _draw_words(tensor, generator).to(source).split([1, 2])
+    elif generator is None:
+        key, counter = key_counter(seed, source)
+    else:
         raise ValueError("truncated_normal_: pass either seed or generator, but got both")
-    values = truncated_normal(
-        tensor.shape, seed, mean, std, dtype=tensor.dtype, device=tensor.device
-    )
-    with torch.no_grad():
-        return tensor.copy_(values)
+
+    def stream(shape: Sequence[int], offset: int) -> Tensor:
+        return ops.stateless_truncated_normal.default(
+            shape, key, counter, 1, tensor.dtype, mean=mean, std=std, offset=offset
+        )
+
+    fill(tensor, stream)
+    return tensor
+
+
+def _source_device(function: str, device: torch.device) -> torch.device:
+    """PyTorch has no such stream to fall back to, so other devices get a copy of the CPU's."""
+    return torch.device("cpu") if device_falls_back(function, device) else device
+
+
+def _draw_words(tensor: Tensor, generator: torch.Generator | None) -> Tensor:
+    """A random key and counter for a tensor. They are never read here, so they can be traced."""
+    if tensor.is_meta:  # as with PyTorch's own initializers, the generator does not advance
+        return torch.empty(3, dtype=torch.int64, device="meta")
+    if generator is None:
+        words = torch.randint(2**63 - 1, (3,), device="cpu")
+    else:
+        words = torch.randint(2**63 - 1, (3,), generator=generator, device=generator.device)
+    if is_dtensor(tensor):
+        from torch_normops._dtensor.shards import from_first_rank
+
+        return from_first_rank(words, tensor)
+    return words
 
 
 def _torch_dtype(dtype: torch.dtype | int | None) -> torch.dtype | None:

@@ -1,0 +1,2 @@
+"""DTensor support. Its modules import ``torch.distributed.tensor``, so they are loaded only after
+something else has."""

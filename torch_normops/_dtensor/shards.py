@@ -1,0 +1,75 @@
+"""Where this rank's shard lies in the whole tensor, worked out without communication."""
+
+import itertools
+from collections.abc import Iterator
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+# What all ranks but the first must hold for a pending reduction to give the first one's values.
+# The other reductions (avg, min, max) give those if every rank holds them.
+_NEUTRAL = {"sum": 0, "product": 1}
+
+
+def boxes(tensor: DTensor) -> Iterator[tuple[Tensor, list[int]]]:
+    """Views that make up the local shard, each with the global index of its first element."""
+    coordinate = tensor.device_mesh.get_coordinate()
+    if coordinate is None:
+        return
+    runs = [[range(size)] for size in tensor.shape]
+    for placement, count, index in zip(
+        tensor.placements, tensor.device_mesh.shape, coordinate, strict=True
+    ):
+        if isinstance(placement, Shard | _StridedShard):
+            # A strided shard takes its chunk from each of several equal parts.
+            parts = int(placement.split_factor) if isinstance(placement, _StridedShard) else 1
+            runs[placement.dim] = [
+                run
+                for part in range(parts)
+                for run in _chunk(_chunk(runs[placement.dim], parts, part), count, index)
+            ]
+    local = tensor.to_local()
+    shape = [sum(map(len, along_dim)) for along_dim in runs]
+    if list(local.shape) != shape:
+        raise RuntimeError(
+            f"the local shard of a DTensor of shape {list(tensor.shape)} with placements "
+            f"{tensor.placements} must have shape {shape} on this rank, but got {list(local.shape)}"
+        )
+    for box in itertools.product(*map(_with_local_slices, runs)):
+        yield local[tuple(where for where, _ in box)], [run.start for _, run in box]
+
+
+def neutral_value(tensor: DTensor) -> int | None:
+    """What this rank must hold in place of the tensor's values, if it is ``Partial``."""
+    neutral = None
+    coordinate = tensor.device_mesh.get_coordinate() or ()
+    for placement, index in zip(tensor.placements, coordinate, strict=False):
+        if placement.is_partial() and type(placement) is not Partial:
+            raise NotImplementedError(f"a DTensor with placement {placement!r} cannot be filled")
+        if isinstance(placement, Partial) and index > 0:
+            neutral = _NEUTRAL.get(placement.reduce_op, neutral)
+    return neutral
+
+
+def from_first_rank(values: Tensor, like: DTensor) -> Tensor:
+    """Broadcasts over the mesh of ``like``."""
+    if like.device_mesh.get_coordinate() is None:
+        return values
+    return DTensor.from_local(values, like.device_mesh, run_check=True).to_local()
+
+
+def _chunk(runs: list[range], count: int, index: int) -> list[range]:
+    """``torch.chunk`` of the runs laid end to end."""
+    size = -(-sum(map(len, runs)) // count)
+    start, stop = index * size, (index + 1) * size
+    pieces = (
+        run[max(start - where.start, 0) : max(stop - where.start, 0)]
+        for where, run in _with_local_slices(runs)
+    )
+    return [piece for piece in pieces if piece]
+
+
+def _with_local_slices(runs: list[range]) -> list[tuple[slice, range]]:
+    stops = itertools.accumulate(map(len, runs))
+    return [(slice(stop - len(run), stop), run) for stop, run in zip(stops, runs, strict=True)]
