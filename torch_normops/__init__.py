@@ -1,10 +1,16 @@
 """Fast, accurate GroupNorm, softmax, L2 normalization, extrema and truncated normal for PyTorch.
 
-Importing the package registers the operators as ``torch.ops.normops.*``.
+Importing the package registers the operators as ``torch.ops.normops.*``, their rules for DTensor,
+and the "normops" backend of ``torch.compile``.
 """
 
 from torch_normops import functional, nn, random
 from torch_normops._fallback import strict
+from torch_normops._import_hooks import import_after as _import_after
+from torch_normops._override import override
+from torch_normops._patch import PatchReport, patch, unpatch
 
 __version__ = "0.1.0"
-__all__ = ["functional", "nn", "random", "strict"]
+__all__ = ["PatchReport", "functional", "nn", "override", "patch", "random", "strict", "unpatch"]
+
+_import_after("torch.distributed.tensor", "torch_normops._dtensor.dispatch")

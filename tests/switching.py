@@ -1,0 +1,43 @@
+"""Probes for the tests that switch a model over."""
+
+from collections import Counter
+from contextlib import contextmanager
+
+import torch
+
+
+@contextmanager
+def calls():
+    """Counts the operators that the profiler sees, by names such as "normops::softmax"."""
+    counts = Counter()
+    with torch.autograd.profiler.profile() as profile:
+        yield counts
+    counts.update(event.name() for event in profile.kineto_results.events())
+
+
+def ours(counts):
+    prefix = "normops::"
+    return {name.removeprefix(prefix): n for name, n in counts.items() if name.startswith(prefix)}
+
+
+def randomized(model):
+    """GroupNorm starts with weight 1 and bias 0, which would hide a mistake in either."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.GroupNorm) and module.affine:
+            torch.nn.init.normal_(module.weight, 1.0, 0.3)
+            torch.nn.init.normal_(module.bias, 0.0, 0.3)
+    return model
+
+
+def small_network():
+    nn = torch.nn
+    return randomized(
+        nn.Sequential(
+            nn.Conv2d(3, 8, 1),
+            nn.GroupNorm(2, 8),
+            nn.SiLU(),
+            nn.Sequential(nn.Conv2d(8, 6, 1), nn.GroupNorm(3, 6), nn.GELU()),
+            nn.GroupNorm(1, 6),
+            nn.LogSoftmax(1),
+        )
+    )

@@ -1,0 +1,134 @@
+"""Blocks of diffusers and transformers that pass a GroupNorm's output straight to an activation.
+
+Neither library is imported, and none of its code is repeated here. A block is found by name, and
+trusted only if the text of its ``forward`` is one that has been checked. That very ``forward`` then
+runs, on a view of the block in which the norm leaves its work to the activation.
+"""
+
+import ast
+import functools
+import hashlib
+import inspect
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+
+from torch_normops._patch import pairs
+
+
+@dataclass(frozen=True)
+class _Block:
+    """To add a fingerprint, check that the ``forward`` gives each norm's output to the activation
+    and to nothing else, and that it neither assigns to ``self`` nor uses ``super()``."""
+
+    path: str  # of the class, as a shell pattern
+    fingerprints: tuple[str, ...]
+    activation: str = "conv_act"
+    norms: Callable[[Any], tuple[str, ...]] = lambda block: ("conv_norm_out",)
+
+
+def _resnet_norms(block: Any) -> tuple[str, ...]:
+    # In this mode, a modulation stands between the second norm and the activation.
+    is_modulated = getattr(block, "time_embedding_norm", None) == "scale_shift"
+    return ("norm1",) if is_modulated else ("norm1", "norm2")
+
+
+# From diffusers 0.35 to 0.43, and transformers 4.57 to 5.27.
+_BLOCKS = (
+    _Block("diffusers.*.vae.Encoder", ("37097bb1f42306a0",)),
+    _Block("diffusers.*.vae.Decoder", ("57547dd361b1a25e", "5a6b161d9001eafd")),
+    _Block("diffusers.*.UNet2DModel", ("f144a1ffaa7eac71",)),
+    _Block("diffusers.*.UNet2DConditionModel", ("b237b1fc716d2ce2", "5de9eaba9c4254cc")),
+    _Block(
+        "diffusers.*.ResnetBlock2D",
+        ("be9b07c3d210e22f", "c494b82739113fa4"),
+        activation="nonlinearity",
+        norms=_resnet_norms,
+    ),
+    _Block(
+        "transformers.*GroupNormConvLayer",  # wav2vec2's, and its copies in HuBERT and others
+        ("139d97e18ab2cd98",),
+        activation="activation",
+        norms=lambda block: ("layer_norm",),
+    ),
+)
+
+
+def neighbours(module: nn.Module) -> list[tuple[Any, Any]]:
+    """Each norm with its activation, if the module is any version of a block."""
+    block = _find_block(type(module))
+    if block is None:
+        return []
+    activation = getattr(module, block.activation, None)
+    return [(getattr(module, name, None), activation) for name in block.norms(module)]
+
+
+def fusing_forward(cls: type[nn.Module]) -> Callable[..., Any] | None:
+    """None unless the class is a known version of a block."""
+    block = _find_block(cls)
+    if block is None or fingerprint(cls.forward) not in block.fingerprints:
+        return None
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        view: Any = _FusingView(self, block.norms(self), block.activation)
+        return cls.forward(view, *args, **kwargs)
+
+    return forward
+
+
+@functools.cache
+def fingerprint(function: Any) -> str | None:
+    """A hash of the statements in a function and in those that it wraps. None without source."""
+    statements = []
+    while function is not None:
+        try:
+            source = textwrap.dedent(inspect.getsource(function.__code__))
+            definition = ast.parse(source).body[0]
+        except (AttributeError, OSError, SyntaxError):
+            return None
+        if not isinstance(definition, ast.FunctionDef):
+            return None
+        body = definition.body[1:] if ast.get_docstring(definition) else definition.body
+        # The text, since the syntax tree differs between releases of Python.
+        statements += [ast.get_source_segment(source, statement) or "" for statement in body]
+        function = getattr(function, "__wrapped__", None)
+    return hashlib.sha256("\n".join(statements).encode()).hexdigest()[:16]
+
+
+def _find_block(cls: type[nn.Module]) -> _Block | None:
+    paths = [f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__]
+    return next((b for b in _BLOCKS for path in paths if fnmatchcase(path, b.path)), None)
+
+
+class _PendingNorm:
+    """Stands for a norm's output. It is no tensor, so any use but the activation fails loudly."""
+
+    def __init__(self, norm: nn.GroupNorm, input: Tensor) -> None:
+        self.norm = norm
+        self.input = input
+
+
+class _FusingView:
+    """The block as its ``forward`` sees it for one call."""
+
+    def __init__(self, block: nn.Module, norms: tuple[str, ...], activation: str) -> None:
+        self._block = block
+        self._activation = getattr(block, activation)
+        for name in norms:
+            norm = getattr(block, name)
+            if pairs.can_fuse(norm, self._activation):
+                setattr(self, name, functools.partial(_PendingNorm, norm))
+                setattr(self, activation, functools.partial(_activate, self._activation))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._block, name)
+
+
+def _activate(activation: nn.Module, input: Tensor | _PendingNorm) -> Tensor:
+    if isinstance(input, _PendingNorm):
+        return pairs.normalize(input.norm, input.input, activation)
+    return activation(input)  # ResnetBlock2D uses the same module on its time embedding

@@ -1,0 +1,94 @@
+"""Which modules can be switched, and the ``forward`` that each kind gets."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_normops import functional
+from torch_normops._patch import blocks, pairs
+
+LAYERS = (nn.GroupNorm, nn.Softmax, nn.LogSoftmax)
+_CALLER = 7  # how many frames up from a drop-in its warnings belong
+
+
+def _group_norm(self: nn.GroupNorm, input: Tensor) -> Tensor:
+    return pairs.normalize(self, input)
+
+
+def _softmax(self: nn.Softmax, input: Tensor) -> Tensor:
+    return functional.softmax(input, self.dim, _stacklevel=_CALLER)
+
+
+def _log_softmax(self: nn.LogSoftmax, input: Tensor) -> Tensor:
+    return functional.log_softmax(input, self.dim, _stacklevel=_CALLER)
+
+
+def _sequential(self: nn.Sequential, input: Any) -> Any:
+    layers: list[Any] = list(self)
+    position = 0
+    while position < len(layers):
+        if position + 1 < len(layers) and pairs.can_fuse(layers[position], layers[position + 1]):
+            input = pairs.normalize(layers[position], input, layers[position + 1])
+            position += 2
+        else:
+            input = layers[position](input)
+            position += 1
+    return input
+
+
+_REPLACEMENTS: dict[type[nn.Module], Callable[..., Any]] = {
+    nn.GroupNorm: _group_norm,
+    nn.Softmax: _softmax,
+    nn.LogSoftmax: _log_softmax,
+    nn.Sequential: _sequential,
+}
+
+
+def replacement_for(cls: type[nn.Module]) -> Callable[..., Any] | None:
+    """None unless the class's ``forward`` is one that we know."""
+    for base, replacement in _REPLACEMENTS.items():
+        if issubclass(cls, base):
+            return replacement if _has_forward_of(cls, base) else None
+    return blocks.fusing_forward(cls)
+
+
+def why_skipped(module: nn.Module) -> str | None:
+    """None for a layer that can be switched, and for a module that is no such layer."""
+    if isinstance(module, torch.jit.ScriptModule):
+        is_layer = any(module.original_name == layer.__name__ for layer in LAYERS)
+        return "it is compiled with TorchScript" if is_layer else None
+    if not isinstance(module, LAYERS) or pairs.is_switched(module):
+        return None
+    if type(module).__module__ == "torch_normops.nn":
+        return "it is a torch_normops.nn module already"
+    return _why_not_replaceable(module, "it")
+
+
+def why_parent_cannot_fuse(parent: nn.Module) -> str | None:
+    return _why_not_replaceable(parent, "its parent")
+
+
+def neighbours(parent: nn.Module) -> list[tuple[Any, Any]]:
+    """The GroupNorms among the children, each with the child that is meant to take its output."""
+    if isinstance(parent, nn.Sequential):
+        candidates: list[tuple[Any, Any]] = list(itertools.pairwise(parent))
+    else:
+        candidates = blocks.neighbours(parent)
+    return [pair for pair in candidates if isinstance(pair[0], nn.GroupNorm)]
+
+
+def _why_not_replaceable(module: nn.Module, subject: str) -> str | None:
+    if "forward" in vars(module):
+        return f"{subject} has a forward bound on the instance, as hooks of libraries do"
+    if not pairs.is_switched(module) and replacement_for(type(module)) is None:
+        return f"{subject} has an unknown forward, that of {type(module).__name__}"
+    return None
+
+
+def _has_forward_of(cls: type[nn.Module], base: type[nn.Module]) -> bool:
+    """Also false if the base's own ``forward`` has been replaced, with ``wraps`` or without."""
+    defined_in = getattr(cls.forward, "__globals__", {}).get("__name__")
+    return cls.forward is base.forward and defined_in == base.__module__
