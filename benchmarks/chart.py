@@ -21,11 +21,12 @@ def check_target(path: Path) -> None:
     _matplotlib()
     if path.suffix != ".svg" or not path.parent.is_dir():
         raise InputError(f"--chart needs an .svg file in a folder that exists, but got {path}")
-    if path.exists() and not (path.is_file() and FORMAT.encode() in path.read_bytes()):
+    if path.exists() and not _is_chart(path):
         raise InputError(f"{path} is not a benchmark chart, so it will not be overwritten")
 
 
 def save(path: Path, runs: Sequence[Run]) -> None:
+    check_target(path)
     if [run.mode for run in runs] != ["table"]:
         found = ", ".join(run.mode for run in runs) or "none"
         raise InputError(f"a chart needs the main table of exactly one setup, but got: {found}")
@@ -73,6 +74,10 @@ def draw(run: Run) -> Any:
     figure.suptitle("Speed over eager PyTorch", fontweight="bold")
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure
+
+
+def _is_chart(path: Path) -> bool:
+    return path.is_file() and f"<dc:title>{FORMAT}</dc:title>".encode() in path.read_bytes()
 
 
 def _caption(run: Run, dtypes: Sequence[str]) -> str:

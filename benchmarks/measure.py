@@ -1,6 +1,7 @@
 """Measures one case: checks our result, then times everyone and weighs their memory."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.errors import CannotRun, NotInstalled
+from benchmarks.errors import CannotRun, InputError, NotInstalled
 from benchmarks.floor import floor_steps, passes_over_memory
 from benchmarks.memory import measure_memory
 from benchmarks.peers import PEERS
@@ -18,6 +19,7 @@ from torch_normops import strict
 
 # The float64 check holds over a hundred bytes for each element.
 MOST_ELEMENTS_CHECKED = 2**25
+_LEAST_BYTES_PER_ELEMENT = 8  # an input and a result in float32
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,18 @@ def measure(case: Case, settings: Settings) -> Row:
     traffic = input_bytes * passes_over_memory(case.workload.op, case.training)
     by_name = dict(zip(contestants, timings, strict=True))
     return Row(case, input_bytes, traffic, error, by_name, absences, memory)
+
+
+def check_memory(cases: Sequence[Case]) -> None:
+    """Refuses a size that cannot fit, before the system ends the process for it."""
+    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for case in cases:
+        needed = math.prod(case.workload.shape) * _LEAST_BYTES_PER_ELEMENT
+        if needed > available:
+            raise InputError(
+                f"{case.workload.name} needs at least {needed >> 30} GiB of memory, "
+                f"but there are {available >> 30}"
+            )
 
 
 def _outputs(result: Tensor | Sequence[Tensor]) -> list[Tensor]:

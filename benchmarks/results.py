@@ -120,6 +120,18 @@ def load(path: Path) -> list[Run]:
         raise InputError(f"{path} is a damaged benchmark report: {error!r}") from None
 
 
+def open_for_adding(path: Path) -> list[Run]:
+    """The runs that the file holds so far. Raises now if saving would fail or destroy anything."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a regular file")
+    try:
+        runs = load(path) if path.exists() and path.stat().st_size else []
+    except InputError as error:
+        raise InputError(f"{error}, so it will not be overwritten") from None
+    save(path, runs)
+    return runs
+
+
 def save(path: Path, runs: Iterable[Run]) -> None:
     """Replaces the file in one step, so that an interruption leaves the old one whole."""
     records = [vars(run) | {"rows": [_record(row) for row in run.rows]} for run in runs]

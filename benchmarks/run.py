@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ import torch
 
 from benchmarks import chart, environment, report, results, scale, sweep
 from benchmarks.errors import InputError
-from benchmarks.measure import Settings, Trial, measure
+from benchmarks.measure import Settings, Trial, check_memory, measure
 from benchmarks.options import parse
 from benchmarks.results import Case, Row, Run
 from benchmarks.workloads import parse_workload, read_workloads
@@ -28,6 +29,8 @@ def main(arguments: Sequence[str]) -> int:
             runs = results.merge(run for path in options.show for run in results.load(path))
         else:
             cases = choose_cases(options)
+            if options.device == "cpu":
+                check_memory(cases)
             _set_up(options, arguments)
             runs = _compile(cases, options.device) if options.compile_only else _run(cases, options)
         for run in runs:
@@ -97,9 +100,7 @@ def _run(cases: Sequence[Case], options: argparse.Namespace) -> list[Run]:
         options.device, options.peers, options.seconds, options.rounds, options.check
     )
     setup = environment.describe_setup(options.device)
-    earlier = results.load(options.json) if options.json and options.json.exists() else []
-    if options.json:
-        results.save(options.json, earlier)  # fails now, if it is going to
+    earlier = results.open_for_adding(options.json) if options.json else []
     rows: list[Row] = []
     runs = []
     try:
@@ -130,6 +131,8 @@ def _with_progress(cases: Sequence[Case]) -> Iterator[Case]:
 
 
 if __name__ == "__main__":
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a workload's name may be in any script
     try:
         sys.exit(main(sys.argv[1:]))
     except KeyboardInterrupt:
