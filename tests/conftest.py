@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from support import DTYPES, HAS_GPU
@@ -19,7 +21,8 @@ def seeded_and_strict(request):
 @pytest.fixture(params=["cpu", "cuda"] if HAS_GPU else ["cpu"])
 def device(request):
     """Each device that has kernels. A test that takes this also runs on every instruction set."""
-    with torch.device(request.param):
+    # A default device is a TorchFunctionMode, which slows every call and hides the direct ones.
+    with contextlib.nullcontext() if request.param == "cpu" else torch.device(request.param):
         yield request.param
 
 

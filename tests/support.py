@@ -12,6 +12,7 @@ from torch_normops._check.measure import devices
 ops = torch.ops.normops
 HAS_GPU = "cuda" in devices()
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+ACTIVATIONS = ["none", "silu", "gelu", "gelu_tanh"]
 
 # [outer, reduced, inner] on both sides of each kernel's thresholds, for vectors of 2 to 16 lanes.
 GEOMETRIES = [
@@ -29,6 +30,29 @@ GEOMETRIES = [
 ]
 # One geometry for each way of walking memory.
 WALKS = [(20, 7, 1), (3, 300, 1), (3, 20_000, 1), (3, 5000, 3), (3, 6, 40), (3, 600, 40)]
+# Calls that treat the samples along dim 0 apart, and have one differentiable result.
+SAMPLEWISE = {
+    "softmax": lambda x: ops.softmax(x, [1]),
+    "log_softmax": lambda x: ops.log_softmax(x, [1]),
+    "l2_normalize": lambda x: ops.l2_normalize(x, [1]),
+    "reduce_max": lambda x: ops.reduce_max(x, [1])[0],
+    "amin": lambda x: ops.amin(x, [1]),
+    "group_norm": lambda x: ops.group_norm(x, math.gcd(x.size(1), 6))[0],
+    "group_norm_silu": lambda x: ops.group_norm(x, 1, activation="silu")[0],
+}
+
+
+def operators():
+    """Every registered operator by name, the internal ones too."""
+    names = torch._C._dispatch_get_all_op_names()
+    ours = sorted(name.removeprefix("normops::") for name in names if name.startswith("normops::"))
+    return {name: getattr(ops, name).default for name in ours}
+
+
+def exponent_range(dtype):
+    """The powers of two of the least subnormal, and just above the largest number."""
+    info = torch.finfo(dtype)
+    return round(math.log2(info.tiny * info.eps)), round(math.log2(info.max))
 
 
 def shape_id(shape):

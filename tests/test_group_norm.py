@@ -3,11 +3,18 @@ import itertools
 import pytest
 import torch
 from checks import assert_within, check_group_norm
-from support import channels_last, largest_allocation, ops, result_strides, shape_id, views_like
+from support import (
+    ACTIVATIONS,
+    channels_last,
+    largest_allocation,
+    ops,
+    result_strides,
+    shape_id,
+    views_like,
+)
 
 from torch_normops._check import reference
 
-ACTIVATIONS = ["none", "silu", "gelu", "gelu_tanh"]
 LAYOUTS = pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["planar", "last"])
 # Groups, then the input's shape.
 SHAPES = [

@@ -1,59 +1,197 @@
-"""Random ranks, sizes, layouts and dims against float64."""
+"""Every op against float64, on random shapes, layouts, dtypes and values."""
 
 import math
 
 import pytest
 import torch
-from checks import check_extrema, check_group_norm, check_l2_normalize, check_softmax
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from support import DTYPES
-
-pytestmark = pytest.mark.kernel
-examples = settings(max_examples=150, deadline=None, derandomize=True, database=None)
-
-
-@st.composite
-def tensors(draw, least_rank=1):
-    sizes = st.lists(st.integers(1, 5) | st.integers(1, 70), min_size=least_rank, max_size=5)
-    shape = draw(sizes.filter(lambda shape: math.prod(shape) < 50_000))
-    order = draw(st.permutations(range(len(shape))))
-    step = draw(st.sampled_from([1, 1, 2]))
-    x = torch.empty_permuted(
-        [step * shape[0], *shape[1:]], order, dtype=draw(st.sampled_from(DTYPES))
-    )
-    torch.manual_seed(draw(st.integers(0, 99)))
-    return x.normal_()[::step]
-
-
-def dims_of(x):
-    return st.lists(st.integers(0, x.dim() - 1), min_size=1, unique=True)
-
-
-@examples
-@given(x=tensors(), name=st.sampled_from(["softmax", "log_softmax"]), data=st.data())
-def test_softmax(x, name, data):
-    dims = data.draw(dims_of(x))
-    check_softmax(name, x, list(range(min(dims), max(dims) + 1)))
-
-
-@examples
-@given(x=tensors(), data=st.data())
-def test_l2_normalize(x, data):
-    check_l2_normalize(x, data.draw(dims_of(x)))
-
-
-@examples
-@given(x=tensors(), data=st.data())
-def test_extrema(x, data):
-    check_extrema(x.round_(), data.draw(dims_of(x)))
-
-
-@examples
-@given(
-    x=tensors(least_rank=2), activation=st.sampled_from(["none", "silu", "gelu"]), data=st.data()
+from checks import (
+    assert_same_bits,
+    check_extrema,
+    check_extrema_gradients,
+    check_group_norm,
+    check_group_norm_in_place,
+    check_group_statistics_gradient,
+    check_l2_normalize,
+    check_softmax,
+    check_truncated_normal,
+    with_gradients,
 )
-def test_group_norm(x, activation, data):
-    channels = x.size(1)
-    groups = data.draw(st.sampled_from([g for g in range(1, channels + 1) if channels % g == 0]))
-    check_group_norm(x, groups, torch.randn(channels), torch.randn(channels), activation=activation)
+from random_cases import NOT_FINITE, Layout, built, for_all
+from support import ACTIVATIONS, SAMPLEWISE, result_strides, threads
+
+# Sums of the gradient, and its products with a weight and 1 / std, stay within float32.
+GRADIENT_EXPONENTS = (-30, 30)
+# The limits that docs/ops.md gives, in float64 and in the other dtypes.
+GROUP_NORM_EXPONENTS = {True: (-400, 490), False: (-20, 55)}
+L2_GRADIENT_EXPONENTS = {True: (-960, 990), False: (-80, 100)}
+
+
+def assert_laid_out_for(x, y):
+    """The stride of a dim of size 1 means nothing, nor do those of an empty tensor."""
+    expected = result_strides(x.resolve_neg())  # as the dispatcher does before the op
+    dims = [dim for dim, size in enumerate(x.shape) if size > 1 and x.numel()]
+    assert [y.stride(dim) for dim in dims] == [expected[dim] for dim in dims]
+
+
+def gradient(choose, shape, dtype, exponents=GRADIENT_EXPONENTS):
+    return choose.tensor(shape, dtype, exponents, specials=())
+
+
+def softmax_case(choose):
+    shape, source = choose.shape(), choose.dtype()
+    dtype = choose.dtype() if choose.one_in(4) else None
+    return {
+        "name": choose.one_of(["softmax", "log_softmax"]),
+        "x": choose.tensor(shape, source),
+        "axes": choose.axes(len(shape)),
+        "grad": gradient(choose, shape, dtype or source),
+        "dtype": dtype,
+    }
+
+
+@for_all(softmax_case, share=0.25)
+def test_softmax(device, case):
+    arguments = built(case)
+    y = check_softmax(**arguments)
+    assert y.dtype == (case["dtype"] or case["x"].dtype)
+    assert_laid_out_for(arguments["x"], y)
+
+
+def l2_normalize_case(choose):
+    shape, dtype = choose.shape(), choose.dtype()
+    x = choose.tensor(shape, dtype, (-10, 1024))
+    # The gradient jumps where the norm is eps, so that is never a round number.
+    near_the_norm = math.ldexp(0.7, min(x.exponent + choose.between(-6, 6), 1023))
+    return {
+        "x": x,
+        "dims": choose.dims(len(shape)),
+        "eps": choose.one_of([0.0, 0.0, 1e-12, -1.0, near_the_norm, near_the_norm]),
+        "grad": gradient(choose, shape, dtype, L2_GRADIENT_EXPONENTS[dtype == torch.float64]),
+    }
+
+
+@for_all(l2_normalize_case, share=0.15)
+def test_l2_normalize(device, case):
+    arguments = built(case)
+    y, _ = check_l2_normalize(**arguments)
+    assert_laid_out_for(arguments["x"], y)
+
+
+def extrema_case(choose):
+    shape = choose.shape(may_be_empty=False)
+    x = choose.tensor(shape, choose.dtype())
+    return {"x": x, "dims": choose.dims(len(shape)), "keepdim": choose.one_in(2)}
+
+
+@for_all(extrema_case, share=0.17)
+def test_extrema(device, case):
+    check_extrema(**built(case))
+
+
+@for_all(extrema_case, share=0.04)
+def test_extrema_gradients(device, case):
+    check_extrema_gradients(**built(case))
+
+
+def groups_case(choose, may_overlap=True):
+    shape, dtype = choose.shape(least_rank=2), choose.dtype()
+    exponents = GROUP_NORM_EXPONENTS[dtype == torch.float64]
+    return {
+        "x": choose.tensor(shape, dtype, exponents, (*NOT_FINITE, "0", "-0"), may_overlap),
+        "groups": choose.divisor(shape[1]),
+        "eps": choose.one_of([1e-5, 1e-5, 1e-12, 3.0]),
+    }
+
+
+def affine_case(choose, may_overlap=False):
+    case = groups_case(choose, may_overlap)
+    for name in ("weight", "bias"):
+        dtype = choose.one_of([None, case["x"].dtype, torch.float32])
+        case[name] = dtype and choose.tensor(case["x"].shape[1:2], dtype, (-2, 2), ["0"])
+    return case | {"activation": choose.one_of(["none", *ACTIVATIONS])}
+
+
+def group_norm_case(choose):
+    case = affine_case(choose, may_overlap=True)
+    grad = gradient(choose, case["x"].shape, case["x"].dtype)
+    patterned = any(
+        t.pattern != "noise" or t.layout.expanded is not None for t in (case["x"], grad)
+    )
+    return case | {"grad": grad, "patterned": patterned}
+
+
+@for_all(group_norm_case, share=0.22)
+def test_group_norm(device, case):
+    arguments = built(case)
+    y, *_ = check_group_norm(**arguments)
+    assert_laid_out_for(arguments["x"], y)
+
+
+@for_all(affine_case, share=0.07)
+def test_group_norm_in_place(device, case):
+    check_group_norm_in_place(**built(case))
+
+
+def group_statistics_case(choose):
+    case = groups_case(choose)
+    for name in ("grad_mean", "grad_variance"):
+        case[name] = gradient(choose, (case["x"].shape[0], case["groups"]), torch.float32)
+    return case
+
+
+@for_all(group_statistics_case, share=0.04)
+def test_group_statistics_gradient(device, case):
+    check_group_statistics_gradient(**built(case))
+
+
+def truncated_normal_case(choose):
+    def number(bits):
+        """Small, anywhere, or just short of a carry into the next 32-bit word."""
+        carry = 2 ** choose.one_of([*range(32, bits, 32), bits]) - choose.between(2**14, 2**16)
+        return choose.one_of([choose.between(0, 9), choose.between(0, 2**bits - 2**14), carry])
+
+    return {
+        "shape": choose.shape(most_elements=2**13),
+        "key": number(64),
+        "counter": number(128),
+        "dtype": choose.dtype(),
+        "mean": choose.one_of([0.0, 0.1, -1e4]),
+        "std": choose.one_of([1.0, 0.02, 0.0, 4e4]),
+        "offset": number(63),
+    }
+
+
+@for_all(truncated_normal_case, share=0.04)
+def test_truncated_normal(device, case):
+    check_truncated_normal(**case)
+
+
+def batch_case(choose):
+    """Three samples, and how often to repeat them to fill several threads or outgrow the cache."""
+    shape = (3, *choose.shape(1, most_elements=choose.size(2**17), may_be_empty=False))
+    return {
+        "name": choose.one_of(list(SAMPLEWISE)),
+        "x": choose.tensor(shape, choose.dtype()),
+        "order": (0, *choose.shuffled(range(1, len(shape)))),
+        "repeats": math.ceil(2 ** (22 if choose.one_in(15) else 16) / math.prod(shape)),
+        "thread_count": choose.one_of([2, 3, 8]),
+        "offset": choose.between(0, 17),
+    }
+
+
+@pytest.mark.kernel
+@for_all(batch_case, share=0.02)
+def test_same_bits_at_any_thread_count_and_alignment_and_in_any_batch(case):
+    call, values = SAMPLEWISE[case["name"]], case["x"].build()
+    aligned, shifted = Layout(case["order"]), Layout(case["order"], offset=case["offset"])
+    with threads(1):
+        alone = torch.cat([call(aligned.place(sample)) for sample in values.split(1)])
+        grad = torch.randn_like(alone)
+        _, expected_grad = with_gradients(call, [aligned.place(values)], grad)
+
+    def repeated(tensor):
+        return tensor.repeat(case["repeats"], *[1] * (tensor.dim() - 1))
+
+    with threads(case["thread_count"]):
+        ours = with_gradients(call, [shifted.place(repeated(values))], repeated(grad))
+    assert_same_bits(ours, (repeated(alone), repeated(expected_grad)))
