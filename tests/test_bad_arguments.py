@@ -1,0 +1,200 @@
+"""Every argument of every registered operator, the internal ones too, made wrong in each way.
+
+The cases come from the schemas, so a new operator is covered as soon as it is registered, and a
+new argument name fails here until `valid_arguments` and `MISTAKES` know it. The wording of the
+messages is pinned in test_interface.py.
+"""
+
+import math
+import re
+
+import pytest
+import torch
+from checks import assert_same_bits
+from support import HAS_GPU, operators
+
+OPERATORS = {name: op for name, op in operators().items() if op._schema.arguments}
+INT64_MAX = 2**63 - 1
+
+
+def valid_arguments(op):
+    full, per_group, per_channel = (2, 6, 5), (2, 3), (6,)
+    values = {
+        **{name: torch.rand(full) for name in ("input", "output", "grad_output")},
+        **{name: torch.rand(per_group) for name in ("mean", "variance")},
+        **{name: torch.rand(per_group) for name in ("grad_mean", "grad_variance")},
+        **{name: torch.rand(per_channel) for name in ("weight", "bias")},
+        "num_groups": 3,
+        "eps": 1e-5,
+        "activation": "silu",
+        "output_mask": [True] * 3,
+        "axes": [1],
+        "dim": [1],
+        "keepdim": False,
+        "dtype": None,
+        "input_dtype": torch.float32,
+        "shape": [2, 3],
+        "key": torch.tensor([1]),
+        "counter": torch.tensor([2, 3]),
+        "alg": 1,
+        "std": 1.0,
+        "offset": 0,
+    }
+    if "key" in (argument.name for argument in op._schema.arguments):
+        values["mean"] = 0.0
+    return {argument.name: values[argument.name] for argument in op._schema.arguments}
+
+
+UNSUPPORTED_DTYPES = [torch.int64, torch.uint8, torch.bool, torch.complex64, torch.float8_e4m3fn]
+WRONG_DTYPES = [
+    lambda t, dtype=dtype: t.new_empty(t.shape, dtype=dtype) for dtype in UNSUPPORTED_DTYPES
+]
+WRONG_SHAPES = [
+    lambda t: t[None],
+    lambda t: t.flatten()[0],
+    lambda t: t[1:],
+    lambda t: t[..., :0],
+    lambda t: torch.cat([t, t], -1),
+]
+MISMATCHES = [*WRONG_SHAPES, *WRONG_DTYPES, torch.Tensor.double, torch.Tensor.half]
+NOT_WORDS = [*WRONG_SHAPES, torch.Tensor.int, torch.Tensor.double]
+BAD_DIMS = [[], [3], [-4], [1, 1], [1, -2], [0, 1, 2, 3], [INT64_MAX], [-INT64_MAX - 1]]
+# A function makes the mistake from the valid value.
+MISTAKES = {
+    "input": WRONG_DTYPES,
+    "output": WRONG_DTYPES,
+    **dict.fromkeys(["grad_output", "weight", "bias"], MISMATCHES),
+    **dict.fromkeys(["mean", "variance", "grad_mean", "grad_variance"], MISMATCHES),
+    "num_groups": [0, -1, -3, 4, 12, 2**32 + 3, INT64_MAX, -INT64_MAX - 1],
+    "eps": [math.nan],
+    "activation": ["", "relu", "SiLU", "silu\0"],
+    "axes": [*BAD_DIMS, [0, 2], [1, 0], [-2], [-1, 0], [INT64_MAX, -INT64_MAX - 1]],
+    "dim": BAD_DIMS,
+    "dtype": UNSUPPORTED_DTYPES,
+    "input_dtype": UNSUPPORTED_DTYPES,
+    "shape": [[-1], [2, -3], [-2, -3], [0, -1], [2**32, 2**32], [2**21] * 3, [INT64_MAX, 2]],
+    "key": NOT_WORDS,
+    "counter": NOT_WORDS,
+    "alg": [0, 2, 3, -1, 2**32 + 1],
+    "std": [-1.0, -1e-300, -math.inf, math.nan],
+    "offset": [-1, -(2**62), INT64_MAX - 5, INT64_MAX],
+}
+
+
+def can_be_wrong(_op, argument):
+    takes_any_value = {"keepdim: bool", "output_mask: List[bool]", "mean: float"}
+    return f"{argument.name}: {argument.type}" not in takes_any_value
+
+
+def arguments_where(wanted):
+    return pytest.mark.parametrize(
+        ("op_name", "name"),
+        [
+            (op_name, argument.name)
+            for op_name, op in OPERATORS.items()
+            for argument in op._schema.arguments
+            if wanted(op, argument)
+        ],
+    )
+
+
+def is_tensor(argument):
+    return "Tensor" in str(argument.type)
+
+
+def refusal(op_name, arguments):
+    """The error that a call raises, which must leave every tensor as it was."""
+    tensors = [t for t in arguments.values() if isinstance(t, torch.Tensor)]
+    dense = [t for t in tensors if t.layout == torch.strided and not (t.is_meta or t.is_nested)]
+    storages = [
+        torch.empty(0, dtype=torch.uint8, device=t.device).set_(t.untyped_storage()) for t in dense
+    ]
+    before = [storage.clone() for storage in storages], [t._version for t in tensors]
+    with pytest.raises((RuntimeError, IndexError)) as failure:
+        OPERATORS[op_name](**arguments)
+    assert_same_bits(storages, before[0])
+    assert [t._version for t in tensors] == before[1]
+    return f"{failure.type.__name__}: {failure.value}"
+
+
+def assert_names(message, op_name, name=r"\w+"):
+    public_name = {"_max": "amax", "_min": "amin"}.get(op_name, op_name)
+    assert re.search(rf"normops::({op_name}|{public_name}): .*\b{name}\b", message), message
+    assert "INTERNAL ASSERT" not in message
+
+
+@pytest.mark.parametrize("op_name", OPERATORS)
+def test_the_call_without_a_mistake_works(op_name, device):
+    assert OPERATORS[op_name](**valid_arguments(OPERATORS[op_name])) is not None
+
+
+@arguments_where(can_be_wrong)
+def test_wrong_value_is_named_alike_on_every_device(op_name, name):
+    for mistake in MISTAKES[name]:
+        messages = set()
+        for device in ["cpu", "meta", *["cuda"] * HAS_GPU]:
+            with torch.device(device):
+                arguments = valid_arguments(OPERATORS[op_name])
+            arguments[name] = mistake(arguments[name]) if callable(mistake) else mistake
+            messages.add(refusal(op_name, arguments))
+        (message,) = messages
+        assert_names(message, op_name, r"\w+" if op_name[0] == "_" else name)
+
+
+@arguments_where(can_be_wrong)
+def test_wrong_value_is_refused_while_autograd_records(op_name, name):
+    for mistake in MISTAKES[name]:
+        arguments = valid_arguments(OPERATORS[op_name])
+        arguments[name] = mistake(arguments[name]) if callable(mistake) else mistake
+        for value in arguments.values():
+            if isinstance(value, torch.Tensor) and value.dtype == torch.float32:
+                value.requires_grad_()
+        assert_names(refusal(op_name, arguments), op_name)
+
+
+def has_company(op, argument):
+    return is_tensor(argument) and sum(map(is_tensor, op._schema.arguments)) > 1
+
+
+@arguments_where(has_company)
+def test_tensor_on_another_device(op_name, name, device):
+    arguments = valid_arguments(OPERATORS[op_name])
+    arguments[name] = arguments[name].to("meta")
+    message = refusal(op_name, arguments)
+    assert_names(message, op_name, name)
+    assert "meta" in message
+    assert device in message
+
+
+@arguments_where(lambda _, argument: is_tensor(argument))
+def test_sparse_tensor(op_name, name):
+    arguments = valid_arguments(OPERATORS[op_name])
+    arguments[name] = arguments[name].to_sparse()
+    assert "Sparse" in refusal(op_name, arguments)
+
+
+@pytest.mark.parametrize("op_name", [name for name in OPERATORS if "group_norm" in name])
+@pytest.mark.parametrize("shape", [(), (6,)], ids=str)
+def test_group_norm_input_without_channels(op_name, shape, device):
+    arguments = valid_arguments(OPERATORS[op_name]) | {"input": torch.rand(shape)}
+    assert_names(refusal(op_name, arguments), op_name, "input")
+
+
+@pytest.mark.parametrize(
+    "op_name", [name for name in OPERATORS if re.search("max$|min$", name) and "soft" not in name]
+)
+def test_nothing_to_reduce(op_name, device):
+    for dim in ([1], [0, 1], None):
+        arguments = {"input": torch.empty(2, 0, 5), "dim": dim}
+        assert_names(refusal(op_name, arguments), op_name, "input")
+
+
+@pytest.mark.parametrize("op_name", OPERATORS)
+def test_result_too_large_for_any_machine(op_name):
+    """Expanded, the input itself takes no memory."""
+    arguments = valid_arguments(OPERATORS[op_name])
+    for name in {"input", "output", "grad_output"} & set(arguments):
+        arguments[name] = arguments[name][..., :1].expand(2, 6, 2**59)
+    if "shape" in arguments:
+        arguments["shape"] = [2**62]
+    assert re.search("overflow|can't allocate|overlap", refusal(op_name, arguments))
