@@ -10,7 +10,7 @@ CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu
 # glibc keeps freed memory, so that the benchmark compares kernels and not page faults.
 WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
 
-.PHONY: run test test-slow test-models test-large test-install test-emulated test-cuda-build gpu-check bench bench-models build lint tidy format clean
+.PHONY: run test test-slow test-models test-large test-install test-emulated test-cuda-build gpu-check bench bench-overhead bench-models build lint tidy format clean
 
 run: build
 	$(PY) -m torch_normops
@@ -52,6 +52,9 @@ gpu-check:
 bench: build $(VENV)/.bench
 	$(WARM_ALLOCATOR) $(PY) -m benchmarks.run $(ARGS)
 
+bench-overhead: build
+	$(PY) -m benchmarks.overhead $(ARGS)
+
 bench-models: build $(VENV)/.models
 	$(WARM_ALLOCATOR) $(PY) -m benchmarks.models $(ARGS)
 
@@ -76,7 +79,7 @@ format: $(VENV)/.lint
 	clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf build dist *.egg-info torch_normops/_C*.so torch_normops/_build.json
+	rm -rf build dist *.egg-info torch_normops/*.so torch_normops/_build.json
 
 $(PY):
 	$(PYTHON) -m venv $(VENV)

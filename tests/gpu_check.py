@@ -5,6 +5,7 @@ It uses the Python that runs it, installs nothing, and needs only torch, nvcc, n
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,9 +18,10 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build/gpu-check"
 REPORT = Path(os.environ.get("REPORT") or BUILD / "report.md").resolve()
-# These need expecttest or hypothesis, and have no GPU cases.
-LEFT_OUT = ("test_interface.py", "test_properties.py")
-TESTS = [path for path in sorted(ROOT.glob("tests/test_*.py")) if path.name not in LEFT_OUT]
+TESTS = sorted(ROOT.glob("tests/test_*.py"))
+# A test file that imports one of these is left out where it is not installed.
+OPTIONAL = "expecttest|hypothesis|onnx\\w*|diffusers|transformers|matplotlib|tqdm"
+SANITIZED_FILES = ["tests/test_gpu.py", "tests/test_hard_cases.py"]
 SANITIZED_TESTS = "repeats_exactly or odd_rows_at_an_odd_offset"
 TIME_LIMIT = 470  # seconds, for everything
 BENCHMARK_TIME = 150  # of those, kept for the benchmark
@@ -43,6 +45,9 @@ def step(title, command, cwd=ROOT, seconds=TIME_LIMIT, **variables):
     )
     # pytest exits with 5 for a file that has no GPU cases.
     verdict = {0: "passed", 5: "no cases", 124: "TIMED OUT"}.get(result.returncode, "FAILED")
+    missing = re.search(f"No module named '({OPTIONAL})'", result.stdout)
+    if missing and "error during collection" in result.stdout:
+        verdict = f"left out, since it needs {missing[1]}"
     if "Device not supported" in result.stdout:
         verdict = "not available on this machine"
     print(f"{time.monotonic() - STARTED:4.0f} s  {title}: {verdict}", flush=True)
@@ -57,7 +62,11 @@ def pytest_command(*arguments):
 
 def sanitize(tool):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-    command += ["--kernel-name", "kns=normops", *pytest_command(*TESTS, "-k", SANITIZED_TESTS)]
+    command += [
+        "--kernel-name",
+        "kns=normops",
+        *pytest_command(*SANITIZED_FILES, "-k", SANITIZED_TESTS),
+    ]
     # With the caching allocator, an overrun would land in memory that is allocated.
     return step(
         tool, command, seconds=time_left() - BENCHMARK_TIME, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
@@ -105,7 +114,7 @@ def main():
     steps = [result for result in run_steps() if result[1] != "no cases"]
     sections = [f"# {torch.cuda.get_device_name()}, torch {torch.__version__}"]
     for title, verdict, output in steps:
-        tail = "\n".join(output.splitlines()[-1 if verdict == "passed" else -80 :])
+        tail = "\n".join(output.splitlines()[-80 if verdict.isupper() else -1 :])
         body = output if title == "benchmark" else f"```\n{tail}\n```"
         sections.append(f"## {title}: {verdict}\n\n{body}")
     REPORT.parent.mkdir(parents=True, exist_ok=True)
