@@ -17,7 +17,7 @@ _REDUCED_LENGTH = 64  # while the inner size is swept
 _GROUPS, _IMAGE = 32, (32, 32)
 _LEGEND = (
     "Times are in ns per element. Under a peer's name is its time over ours. A cliff costs "
-    f"{CLIFF} times as much as the size before or after it, relative to the floor."
+    f"{CLIFF} times as much as the size before or after it, per element and over the floor."
 )
 
 
@@ -57,10 +57,9 @@ def axis(workload: Workload) -> str:
 
 def flags(series: Sequence[Row]) -> list[str]:
     """What is amiss with each row of a series of ascending sizes, if anything."""
-    costs = [row.over_floor() for row in series]
     found = []
     for index, row in enumerate(series):
-        step = costs[index] / min(costs[max(0, index - 1) : index + 2])
+        step = max(_step(row, other) for other in series[max(0, index - 1) : index + 2])
         notes = [f"cliff {step:.1f}x"] if step >= CLIFF else []
         notes += [f"slower than {peer}" for peer, ratio in row.speedups.items() if ratio < SLOWER]
         found.append(", ".join(notes))
@@ -79,6 +78,14 @@ def render(rows: Sequence[Row]) -> Iterator[str]:
     yield f"### Flagged: {len(flagged)} of {len(rows)}"
     if flagged:
         yield markdown.table(flagged, text_columns=3)
+
+
+def _step(row: Row, neighbour: Row) -> float:
+    """Both measures must rise: the first also does past the cache, the second if the floor dips."""
+    return min(
+        row.seconds_per_element() / neighbour.seconds_per_element(),
+        row.over_floor() / neighbour.over_floor(),
+    )
 
 
 def _batch(elements_each: int) -> int:

@@ -282,6 +282,13 @@ def test_a_cliff_and_a_loss_are_flagged():
     ]
     assert sweep.flags(series) == ["", "", "cliff 2.0x, slower than eager", "", ""]
 
+    # Neither a step that the floor takes too, nor one of the floor alone, is ours.
+    series = [
+        replace(row, timings={"ours": Timing(ours, 0), "floor": Timing(floor, 0)})
+        for ours, floor in ((2, 1), (4, 2), (4, 1))
+    ]
+    assert sweep.flags(series) == ["", "", ""]
+
 
 def test_sweep_and_scale_print_their_tables(bench, monkeypatch):
     monkeypatch.setattr(sweep, "_ELEMENTS", 64)
