@@ -101,7 +101,7 @@ def measure(case: Case, settings: Settings) -> Row:
 
     peers, absences = trial.peers(settings.peers)
     contestants = {OURS: Contestant(trial.ours), FLOOR: trial.floor(), **peers}
-    timings = time_contestants(list(contestants.values()), settings.seconds, settings.rounds)
+    timings, waiting = time_contestants([*contestants.values()], settings.seconds, settings.rounds)
     memory = {
         name: measure_memory(contestants[name].call, settings.device)
         for name in (OURS, "eager")
@@ -110,7 +110,7 @@ def measure(case: Case, settings: Settings) -> Row:
     input_bytes = trial.contest.inputs[0].nbytes
     traffic = input_bytes * passes_over_memory(case.workload.op, case.training)
     by_name = dict(zip(contestants, timings, strict=True))
-    return Row(case, input_bytes, traffic, error, by_name, absences, memory)
+    return Row(case, input_bytes, traffic, error, by_name, absences, memory, waiting)
 
 
 def check_memory(cases: Sequence[Case]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from benchmarks import markdown, scale, sweep, table
 from benchmarks.errors import InputError
-from benchmarks.results import Run
+from benchmarks.results import DISTURBED, Case, Run
 
 _MODES = {"table": table.render, "sweep": sweep.render, "scale": scale.render}
 
@@ -20,10 +20,12 @@ def _notes(run: Run) -> Iterator[str]:
     absences = {f"- {name}: {why.reason}" for row in run.rows for name, why in row.absences.items()}
     if absences:
         yield "Where a peer is missing or cannot run:\n\n" + "\n".join(sorted(absences))
+    if disturbed := [f"- {_name(row.case)}" for row in run.rows if row.waiting > DISTURBED]:
+        yield "Our threads had to wait for a core, so time these again:\n\n" + "\n".join(disturbed)
     for row in run.rows:
         if row.is_wrong:
-            workload = row.case.workload
-            yield (
-                f"WRONG: {workload.name} ({workload.op}, {markdown.dtype_and_pass(row.case)}) "
-                f"is off by {row.error:.3g} times the promised bound."
-            )
+            yield f"WRONG: {_name(row.case)} is off by {row.error:.3g} times the promised bound."
+
+
+def _name(case: Case) -> str:
+    return f"{case.workload.name} ({case.workload.op}, {markdown.dtype_and_pass(case)})"

@@ -16,6 +16,7 @@ FORMAT = "torch_normops.benchmark"
 VERSION = 1
 PASSES = {"forward": "forward", "training": "forward and backward"}
 OURS, FLOOR = "ours", "floor"
+DISTURBED = 0.15  # the most waiting that leaves a timing sound
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Row:
     timings: dict[str, Timing]  # ours, the floor's and each peer's
     absences: dict[str, Absence]
     memory: dict[str, Memory]
+    waiting: float  # how long our threads waited for a core, as a share of the time taken
 
     @property
     def is_wrong(self) -> bool:
@@ -174,4 +176,5 @@ def _row(record: dict[str, Any]) -> Row:
         timings,
         {name: Absence(**absence) for name, absence in record["absences"].items()},
         {name: Memory(**memory) for name, memory in record["memory"].items()},
+        float(record.get("waiting", 0)),
     )

@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.results import Timing
+from benchmarks.results import DISTURBED, Timing
 from torch_normops._check.measure import sample_interleaved
 
 TORCH_POOL = "torch"
 
 _THREADS = Path("/proc/self/task")
 _LONGEST_SPIN = 0.25  # seconds; OMP_WAIT_POLICY=active, for one, spins for minutes
+_ATTEMPTS = 3
 _TRIAL_SECONDS = 0.004  # for each way, when the fastest is chosen
 
 
@@ -25,7 +26,24 @@ class Contestant:
 
 def time_contestants(
     contestants: Sequence[Contestant], seconds: float, rounds: int
-) -> list[Timing]:
+) -> tuple[list[Timing], float]:
+    """Also returns how long our threads waited for a core, as a share of the time taken.
+
+    With a core gone, every parallel call takes about one time slice, and medians do not help. So a
+    disturbed attempt is made again, and the calmest counts.
+    """
+    attempts = []
+    for _ in range(_ATTEMPTS if seconds else 1):
+        start, waited = time.perf_counter(), _seconds_waited_for_a_core()
+        timings = _take_turns(contestants, seconds, rounds)
+        share = max(0, _seconds_waited_for_a_core() - waited) / (time.perf_counter() - start)
+        attempts.append((timings, share))
+        if share <= DISTURBED:
+            break
+    return min(attempts, key=lambda attempt: attempt[1])
+
+
+def _take_turns(contestants: Sequence[Contestant], seconds: float, rounds: int) -> list[Timing]:
     """A pool spins between its own calls, as it would in use, but is asleep in another's turn."""
     awake = None
 
@@ -42,7 +60,7 @@ def time_contestants(
 def fastest(ways: Sequence[Contestant]) -> Contestant:
     if len(ways) == 1:
         return ways[0]
-    timings = time_contestants(ways, _TRIAL_SECONDS * len(ways), rounds=3)
+    timings, _ = time_contestants(ways, _TRIAL_SECONDS * len(ways), rounds=3)
     return min(zip(ways, timings, strict=True), key=lambda pair: pair[1].seconds)[0]
 
 
@@ -60,10 +78,20 @@ def wait_for_other_threads() -> None:
 
 
 def _is_running(thread: Path) -> bool:
+    return _read(thread / "stat").rpartition(b") ")[2].startswith(b"R")
+
+
+def _seconds_waited_for_a_core() -> float:
+    """By all our threads so far, or 0 if the system does not say."""
+    counters = [_read(path).split() for path in _THREADS.glob("*/schedstat")]
+    return sum(int(fields[1]) for fields in counters if fields) / 1e9
+
+
+def _read(path: Path) -> bytes:
     try:
-        return (thread / "stat").read_bytes().rpartition(b") ")[2].startswith(b"R")
-    except OSError:  # it has ended
-        return False
+        return path.read_bytes()
+    except OSError:  # the thread has ended
+        return b""
 
 
 def _timing(times: list[float]) -> Timing:

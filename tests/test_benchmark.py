@@ -17,6 +17,7 @@ from benchmarks.errors import InputError
 from benchmarks.floor import floor_steps
 from benchmarks.options import parse
 from benchmarks.peers import PEERS
+from benchmarks.report import render
 from benchmarks.results import Timing
 from benchmarks.workloads import enlarged, parse_workload, read_workloads
 from torch_normops import functional
@@ -144,6 +145,21 @@ def test_each_way_of_the_floor_moves_every_byte():
     assert all(torch.equal(copy().abs(), x.abs()) for copy in copies)
     assert all(torch.equal(add(), x + grad) for add in sums)
     assert all(torch.equal(write(), 0 * x) for write in floor_steps("max", x, grad)[1])
+
+
+def test_a_disturbed_timing_is_repeated(monkeypatch):
+    waited, attempts = iter([0, 1e6, 1e6, 1e6]), iter(["disturbed", "calm"])
+    monkeypatch.setattr(timing, "_seconds_waited_for_a_core", lambda: next(waited))
+    monkeypatch.setattr(timing, "_take_turns", lambda *_: next(attempts))
+    assert timing.time_contestants([], seconds=1, rounds=5) == ("calm", 0)
+
+
+def test_a_row_that_stays_disturbed_is_listed():
+    (saved,) = results.load(FORMAT_1)
+    rows = [replace(saved.rows[0], waiting=0.5), *saved.rows[1:]]
+    assert render(replace(saved, rows=rows)).endswith(
+        "again:\n\n- rows (softmax, float32, forward)"
+    )
 
 
 def test_threads_are_waited_for_whenever_the_pool_changes(monkeypatch):
