@@ -16,6 +16,8 @@ def test_schemas():
     assert_expected_inline(
         "\n".join(schemas),
         """\
+normops::_argmax(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
+normops::_argmin(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::_cpu_instruction_set() -> str
 normops::_group_norm_backward(Tensor grad_output, Tensor? grad_mean, Tensor? grad_variance, Tensor mean, Tensor variance, Tensor input, int num_groups, Tensor? weight, Tensor? bias, float eps, str activation, bool[3] output_mask) -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)
 normops::_l2_normalize_backward(Tensor grad_output, Tensor input, int[1]? dim, float eps) -> Tensor
@@ -23,6 +25,7 @@ normops::_log_softmax_backward(Tensor grad_output, Tensor output, int[1] axes, S
 normops::_max(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::_min(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::_softmax_backward(Tensor grad_output, Tensor output, int[1] axes, ScalarType input_dtype) -> Tensor
+normops::_truncated_normal_streams(SymInt[] shape, Tensor key, Tensor counter, int alg=1, ScalarType? dtype=None, *, float mean=0., float std=1., SymInt offset=0) -> Tensor
 normops::amax(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::amin(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::aminmax(Tensor input, int[1]? dim=None, bool keepdim=False) -> (Tensor min, Tensor max)
@@ -152,6 +155,7 @@ def test_truncated_normal_errors():
         op, key, counter = ops.stateless_truncated_normal, torch.tensor([1]), torch.tensor([2, 3])
         yield lambda: op([2, -1], key, counter)
         yield lambda: op([2**40, 2**40], key, counter)
+        yield lambda: op([2**62, 2**62, 0], key, counter)
         yield lambda: op([2], key, counter, offset=-1)
         yield lambda: op([2], key, counter, offset=2**63 - 2)
         yield lambda: op([2], key.int(), counter)
@@ -166,7 +170,8 @@ def test_truncated_normal_errors():
         errors(mistakes),
         """\
 RuntimeError: normops::stateless_truncated_normal: shape must have no negative size, but got [2, -1]
-RuntimeError: normops::stateless_truncated_normal: offset plus the number of elements must be below 2^63, but got offset 0 and shape [1099511627776, 1099511627776]
+RuntimeError: normops::stateless_truncated_normal: shape must be small enough for a tensor, but got [1099511627776, 1099511627776]
+RuntimeError: normops::stateless_truncated_normal: shape must be small enough for a tensor, but got [4611686018427387904, 4611686018427387904, 0]
 RuntimeError: normops::stateless_truncated_normal: offset must not be negative, but got -1
 RuntimeError: normops::stateless_truncated_normal: offset plus the number of elements must be below 2^63, but got offset 9223372036854775806 and shape [2]
 RuntimeError: normops::stateless_truncated_normal: key must be uint64 or int64, but got int32

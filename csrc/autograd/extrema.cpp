@@ -1,5 +1,7 @@
 #include "ops/extrema.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
+
 #include "autograd/node.h"
 #include "ops/backend.h"
 #include "ops/layout.h"
@@ -15,31 +17,48 @@ class Reduction {
   Reduction(c10::SymIntArrayRef input_shape, at::IntArrayRef dims, bool nans_tie)
       : nans_tie_(nans_tie),
         dims_(dims.begin(), dims.end()),
-        order_(reduced_last(static_cast<int64_t>(input_shape.size()), dims_)),
         input_shape_(input_shape.vec()),
         kept_shape_(input_shape_) {
-    for (const int64_t dim : dims_) {
-      length_ *= std::exchange(kept_shape_[dim], 1);
+    const int64_t first = dims_.empty() ? 0 : dims_.front();
+    for (int64_t dim = 0; dim < static_cast<int64_t>(input_shape.size()); ++dim) {
+      if (contains(dims_, dim)) {
+        length_ *= std::exchange(kept_shape_[dim], 1);
+      } else {
+        (dim < first ? outer_ : inner_) *= input_shape[dim];
+        order_.push_back(dim);
+      }
     }
+    order_.insert(order_.begin() + first, dims_.begin(), dims_.end());
   }
 
-  // The gradient of the input when it all goes to the indexed elements.
-  Tensor scatter(const Tensor& grad, const Tensor& indices) const {
-    const c10::SymInt rows = indices.sym_numel();
-    const Tensor matrix =
-        grad.new_zeros_symint({rows, length_}).scatter(1, as_column(indices), as_column(grad));
-    Shape permuted;
-    DimOrder inverse(order_.size());
-    for (const int64_t dim : order_) {
-      inverse[dim] = static_cast<int64_t>(permuted.size());
-      permuted.push_back(input_shape_[dim]);
+  // The gradient of the input when it all goes to the indexed elements. Both ends share one buffer.
+  Tensor scatter(at::TensorList grads, at::TensorList indices) const {
+    Tensor lines;
+    for (size_t end = 0; end < grads.size(); ++end) {
+      if (grads[end].defined()) {
+        lines = lines.defined() ? lines : grads[end].new_zeros_symint({outer_, length_, inner_});
+        lines.scatter_add_(1, per_line(indices[end]), per_line(grads[end]));
+      }
     }
-    return matrix.view_symint(permuted).permute(inverse);
+    return from_lines(lines);
+  }
+
+  // The same for one end, in pointwise ops, which vmap can batch, DTensor shard and Inductor fuse.
+  Tensor select(const Tensor& grad, const Tensor& indices) const {
+    Shape reduced_shape(input_shape_.size(), 1);
+    for (const int64_t dim : dims_) {
+      reduced_shape[dim] = input_shape_[dim];
+    }
+    // Unlike arange, this gives a tensor of the same subclass.
+    const Tensor positions = indices.new_ones_symint({length_}).cumsum(0).sub(1);
+    const Tensor chosen =
+        positions.view_symint(reduced_shape).eq(indices.reshape_symint(kept_shape_));
+    return grad.reshape_symint(kept_shape_).where(chosen, 0);
   }
 
   Tensor gather(const Tensor& tangent, const Tensor& indices) const {
-    const Tensor matrix = tangent.permute(order_).reshape_symint({indices.sym_numel(), length_});
-    return matrix.gather(1, as_column(indices)).view_symint(indices.sym_sizes());
+    const Tensor lines = tangent.permute(order_).reshape_symint({outer_, length_, inner_});
+    return lines.gather(1, per_line(indices)).reshape_symint(indices.sym_sizes());
   }
 
   // The gradient of the input when ties share it. As in PyTorch, amax multiplies by the mask, so
@@ -60,8 +79,16 @@ class Reduction {
   }
 
  private:
-  static Tensor as_column(const Tensor& result) {
-    return result.reshape_symint({result.sym_numel(), 1});
+  Tensor per_line(const Tensor& result) const { return result.reshape_symint({outer_, 1, inner_}); }
+
+  Tensor from_lines(const Tensor& lines) const {
+    Shape permuted;
+    DimOrder inverse(order_.size());
+    for (const int64_t dim : order_) {
+      inverse[dim] = static_cast<int64_t>(permuted.size());
+      permuted.push_back(input_shape_[dim]);
+    }
+    return lines.view_symint(permuted).permute(inverse);
   }
 
   Tensor find_ties(const Tensor& input, const Tensor& values) const {
@@ -76,9 +103,11 @@ class Reduction {
 
   bool nans_tie_;
   Dims dims_;
-  DimOrder order_;
   Shape input_shape_, kept_shape_;
-  c10::SymInt length_ = 1;
+  // The input as lines, [outer, length, inner]: the reduced dims gathered at the first of them.
+  // Adjacent ones stay where they are, so that the gradient comes out contiguous.
+  DimOrder order_;
+  c10::SymInt outer_ = 1, length_ = 1, inner_ = 1;
 };
 
 // With indices, the saved tensors are those. Without, they are the input and then the values.
@@ -96,11 +125,14 @@ struct ExtremaFormula {
                           std::array<bool, 1> /*wanted*/, const Shape& input_shape,
                           const std::vector<int64_t>& dims, bool nans_tie) {
     const Reduction reduction(input_shape, dims, nans_tie);
+    if (kIndexed && !at::areAnyTensorSubclassLike(grads) && !at::areAnyTensorSubclassLike(saved)) {
+      return {reduction.scatter(grads, saved)};
+    }
     Tensor total;
     for (size_t end = 0; end < kEnds; ++end) {
       if (grads[end].defined()) {
         const Tensor& result = saved[kSavedInputs + end];
-        const Tensor grad = kIndexed ? reduction.scatter(grads[end], result)
+        const Tensor grad = kIndexed ? reduction.select(grads[end], result)
                                      : reduction.spread(grads[end], saved[0], result);
         total = total.defined() ? total.add(grad) : grad;
       }
@@ -154,9 +186,20 @@ auto extrema(c10::DispatchKeySet keys, const Tensor& input, at::OptionalIntArray
   return results;
 }
 
+// A fallthrough would leave autograd on for the ATen calls inside the operator.
+template <class Op>
+Tensor extreme_index(c10::DispatchKeySet keys, const Tensor& input, at::OptionalIntArrayRef dim,
+                     bool keepdim) {
+  return run_below<Op>(keys, input, dim, keepdim);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(normops, Autograd, library) {
+  using Argmin = ops::ExtremeIndex<ops::Ends::Min>;
+  using Argmax = ops::ExtremeIndex<ops::Ends::Max>;
+  library.impl(Argmin::kName, TORCH_FN(extreme_index<Argmin>));
+  library.impl(Argmax::kName, TORCH_FN(extreme_index<Argmax>));
   ops::for_each_extrema_op([&](auto op) {
     using Op = decltype(op);
     library.impl(Op::kName, TORCH_FN(extrema<Op>));

@@ -50,6 +50,13 @@ class ComposedDerivatives {
             wanted[2] && call_.bias.defined() ? parameter_grad(grad, call_.bias) : Tensor()};
   }
 
+  // For when the output takes no gradient. A zero one would not do: in a constant group with no
+  // eps, it would meet an infinite 1 / std.
+  Tensor backward_of_statistics(const Tensor& grad_mean, const Tensor& grad_variance) const {
+    return like_input(through_statistics(grad_mean, grad_variance).expand_symint(shape_))
+        .contiguous();
+  }
+
   // The tangents of output, mean and variance. Undefined tangents are zero.
   ThreeTensors forward(const Tensor& input_tangent, const Tensor& weight_tangent,
                        const Tensor& bias_tangent) const {
@@ -99,14 +106,18 @@ class ComposedDerivatives {
     return at::gelu_backward(change, z, call_.activation == Activation::Gelu ? "none" : "tanh");
   }
 
-  Tensor input_grad(const Tensor& grad, const ops::GroupNormBackward::Incoming& incoming) const {
-    Tensor statistics = incoming.grad_mean.defined() ? by_group(incoming.grad_mean) : Tensor();
-    if (incoming.grad_variance.defined()) {
-      statistics = plus(statistics, centered_.mul(by_group(incoming.grad_variance).mul(2)));
+  // Undefined if both gradients are.
+  Tensor through_statistics(const Tensor& grad_mean, const Tensor& grad_variance) const {
+    Tensor total = grad_mean.defined() ? by_group(grad_mean) : Tensor();
+    if (grad_variance.defined()) {
+      total = plus(total, centered_.mul(by_group(grad_variance).mul(2)));
     }
-    return like_input(
-        plus(through_standardization(grad),
-             statistics.defined() ? statistics.div(shape_[2] * shape_[3]) : Tensor()));
+    return total.defined() ? total.div(shape_[2] * shape_[3]) : total;
+  }
+
+  Tensor input_grad(const Tensor& grad, const ops::GroupNormBackward::Incoming& incoming) const {
+    return like_input(plus(through_standardization(grad),
+                           through_statistics(incoming.grad_mean, incoming.grad_variance)));
   }
 
   const GroupNormCall& call_;
@@ -124,10 +135,18 @@ struct GroupNormFormula {
                           std::array<bool, 3> wanted, int64_t groups, double eps,
                           const std::string& activation) {
     const auto& [input, weight, bias, mean, variance] = saved;
+    if (!grads[0].defined()) {
+      const GroupNormCall call{input, {}, {}, groups, eps, Activation::None};
+      return {
+          wanted[0]
+              ? ComposedDerivatives(call, mean, variance).backward_of_statistics(grads[1], grads[2])
+              : Tensor(),
+          wanted[1] ? at::zeros_like(weight) : Tensor(),
+          wanted[2] ? at::zeros_like(bias) : Tensor()};
+    }
     auto [grad_input, grad_weight, grad_bias] = handle<ops::GroupNormBackward>().call(
-        grads[0].defined() ? grads[0] : at::zeros_like(input), if_defined(grads[1]),
-        if_defined(grads[2]), mean, variance, input, groups, if_defined(weight), if_defined(bias),
-        eps, activation, wanted);
+        grads[0], if_defined(grads[1]), if_defined(grads[2]), mean, variance, input, groups,
+        if_defined(weight), if_defined(bias), eps, activation, wanted);
     return {std::move(grad_input), std::move(grad_weight), std::move(grad_bias)};
   }
 };

@@ -1,12 +1,15 @@
 #include "ops/checks.h"
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
 #include <cmath>
 #include <numeric>
 
 namespace normops {
 
 std::string dtype_name(at::ScalarType dtype) {
-  return std::string(c10::getDtypeNames(dtype).first);
+  return dtype == at::ScalarType::Undefined ? "None" : std::string(c10::getDtypeNames(dtype).first);
 }
 
 std::string Checks::prefix() const { return c10::str("normops::", op_, ": "); }
@@ -35,6 +38,21 @@ void Checks::shape(const char* name, const at::Tensor& tensor, c10::SymIntArrayR
   };
   TORCH_CHECK(std::equal(sizes.begin(), sizes.end(), expected.begin(), expected.end(), agree),
               prefix(), name, " must have shape ", expected, ", but got ", sizes);
+}
+
+void Checks::storage(size_t position, const at::Tensor& tensor) const {
+  if (!tensor.has_storage() || tensor.numel() == 0) {
+    return;
+  }
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  const auto name = [&] {
+    const auto op =
+        c10::Dispatcher::singleton().findSchemaOrThrow(c10::str("normops::", op_).c_str(), "");
+    return op.schema().arguments()[position].name();
+  };
+  TORCH_CHECK(tensor.storage().nbytes() >= needed, prefix(), name(), " needs a storage of ", needed,
+              " bytes, but its storage has ", tensor.storage().nbytes(), ". Was it freed?");
 }
 
 void Checks::companion(const char* name, const at::Tensor& tensor,

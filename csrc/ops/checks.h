@@ -31,6 +31,9 @@ class Checks {
                    const at::Tensor& other) const;
   void shape(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef expected) const;
 
+  // That the storage holds every element. `position` is the argument's in the schema.
+  void storage(size_t position, const at::Tensor& tensor) const;
+
   // For gradients and saved results, which must be just what the forward pass made of `source`.
   void companion(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef expected_shape,
                  at::ScalarType expected_dtype, const char* source_name,

@@ -176,13 +176,14 @@ void reduce(const Tensor& input, const Dims& dims, c10::ArrayRef<End> ends) {
   }
 }
 
-void check_not_empty(const Checks& check, const Tensor& input, const Dims& dims, bool named) {
+void check_not_empty(const Checks& check, const Tensor& input, const Dims& dims,
+                     bool as_index_error) {
   for (const int64_t dim : dims) {
     if (!input.sym_size(dim).sym_ne(0).expect_true(__FILE__, __LINE__)) {
       const std::string message =
           c10::str(check.prefix(), "input must have at least one element to reduce, but dim ", dim,
                    " of shape ", input.sym_sizes(), " is empty");
-      TORCH_CHECK_INDEX(!named, message);
+      TORCH_CHECK_INDEX(!as_index_error, message);
       TORCH_CHECK(false, message);
     }
   }
@@ -211,7 +212,16 @@ ExtremaResults run_extrema(const char* op, Ends which, bool indexed, const Tenso
   return results;
 }
 
+template <Ends kEnd>
+Tensor ExtremeIndex<kEnd>::run(const Tensor& input, at::OptionalIntArrayRef dim, bool keepdim) {
+  const Checks check(kName);
+  check_not_empty(check, input, check.dims("dim", dim, input.dim()), /*as_index_error=*/true);
+  return std::move(run_extrema(kName, kEnd, /*indexed=*/true, input, dim, keepdim)[1]);
+}
+
 TORCH_LIBRARY_FRAGMENT(normops, library) {
+  define<ExtremeIndex<Ends::Min>>(library);
+  define<ExtremeIndex<Ends::Max>>(library);
   for_each_extrema_op([&](auto op) { define<decltype(op)>(library); });
 }
 

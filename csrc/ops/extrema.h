@@ -51,7 +51,16 @@ struct ExtremeWithTiedNans : Extrema<kEnd, false> {
   static constexpr bool kNansTie = true;
 };
 
-// Calls `body` with a value of each operator.
+// For torch.argmax and torch.argmin. With no values among its results, it has no derivative.
+template <Ends kEnd>
+struct ExtremeIndex {
+  static constexpr const char* kName = kEnd == Ends::Min ? "_argmin" : "_argmax";
+  static constexpr const char* kSchema = Extrema<kEnd, false>::kSchema;
+
+  static Tensor run(const Tensor& input, at::OptionalIntArrayRef dim, bool keepdim);
+};
+
+// Calls `body` with a value of each operator that returns values.
 template <class Body>
 void for_each_extrema_op(const Body& body) {
   body(Extrema<Ends::Min, false>{});

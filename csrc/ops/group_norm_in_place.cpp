@@ -22,14 +22,19 @@ bool may_overlap_itself(const Tensor& tensor) {
   return false;
 }
 
-// The first byte and the one after the last. Meta storages all start at address 0.
+// Meta tensors and functionalization's wrappers have a storage and an offset in it, but no data.
+bool has_address(const Tensor& tensor) {
+  return !tensor.is_meta() && !tensor.key_set().has(c10::DispatchKey::Functionalize);
+}
+
+// The first byte and the one after the last: addresses, or else offsets in the storage.
 std::pair<uintptr_t, uintptr_t> byte_range(const Tensor& tensor) {
   int64_t elements = 1;
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
     elements += tensor.stride(dim) * (tensor.size(dim) - 1);
   }
-  const uintptr_t first = tensor.is_meta() ? tensor.storage_offset() * tensor.element_size()
-                                           : reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  const uintptr_t first = has_address(tensor) ? reinterpret_cast<uintptr_t>(tensor.const_data_ptr())
+                                              : tensor.storage_offset() * tensor.element_size();
   return {first, first + elements * tensor.element_size()};
 }
 
@@ -46,8 +51,10 @@ void check_no_overlap(const Checks& check, const GroupNormCall& call) {
               "input must not overlap itself, but got shape ", input.sizes(), " with strides ",
               input.strides(), ". Clone it, or call group_norm");
   const auto check_apart = [&](const char* name, const Tensor& parameter) {
-    if (!parameter.defined() || is_symbolic(parameter) ||
-        (input.is_meta() && !input.is_alias_of(parameter))) {
+    if (!parameter.defined() || is_symbolic(parameter)) {
+      return;
+    }
+    if (!(has_address(input) && has_address(parameter)) && !input.is_alias_of(parameter)) {
       return;
     }
     const auto [first, end] = byte_range(input);
@@ -149,6 +156,9 @@ void run_in_pieces(const GroupNormCall& call, const GroupStatistics& statistics,
 std::tuple<Tensor, Tensor> functionalized(Tensor& input, int64_t num_groups,
                                           const OptionalTensor& weight, const OptionalTensor& bias,
                                           double eps, std::string_view activation) {
+  const Checks check(GroupNormInPlace::kName);
+  check_no_overlap(check,
+                   GroupNormCall::checked(check, input, num_groups, weight, bias, eps, activation));
   auto [output, mean, variance] =
       handle<GroupNorm>().call(input, num_groups, weight, bias, eps, activation);
   input.copy_(output);

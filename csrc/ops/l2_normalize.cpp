@@ -25,9 +25,10 @@ Tensor L2Normalize::run(const Tensor& input, at::OptionalIntArrayRef dim, double
 Dims L2NormalizeBackward::check(const Tensor& grad_output, const Tensor& input,
                                 at::OptionalIntArrayRef dim, double eps) {
   const Checks check(kName);
+  Dims dims = check_forward(check, input, dim, eps);
   check.companion("grad_output", grad_output, input.sym_sizes(), input.scalar_type(), "input",
                   input);
-  return check_forward(check, input, dim, eps);
+  return dims;
 }
 
 Tensor L2NormalizeBackward::run(const Tensor& grad_output, const Tensor& input,
