@@ -60,6 +60,7 @@ from torch.utils import cpp_extension  # noqa: E402 (it reads CUDA_HOME on impor
 
 SOURCES = Path("csrc")
 KERNELS = SOURCES / "cpu" / "kernels"
+BINDING = SOURCES / "python"
 
 # In link order. Where objects share an inline function the linker keeps the first copy, which
 # must be the one that every CPU can run.
@@ -83,6 +84,8 @@ if sys.platform == "linux":
 if "clang" not in os.environ.get("CXX", "") and sys.platform == "linux":
     # GCC reports this in torch's containers once they are inlined, system headers or not.
     OPERATOR_FLAGS.append("-Wno-maybe-uninitialized")
+    # Interleaves the vectors of an unrolled loop: 10% faster where exp is taken.
+    KERNEL_FLAGS += ["-fschedule-insns", "-fsched-pressure"]
 # The same goes for the GPU, where the random stream must have the CPU's bits.
 NVCC_FLAGS = ["-O3", "-fmad=false", "-Xfatbin=-compress-all", "-Xcompiler=-fvisibility=hidden"]
 if "-Werror" in FLAGS:
@@ -105,7 +108,7 @@ class BuildKernelsPerInstructionSet(cpp_extension.BuildExtension):
         self.force = True
 
     def build_extension(self, ext: Extension) -> None:
-        """Links the kernels' objects in after the extension's own."""
+        """Links the kernels' objects in after the operators' own."""
 
         def compile_kernels(name: str) -> list[str]:
             flags = [f"-DNORMOPS_ISA={name}", *INSTRUCTION_SETS[name], *FLAGS, *KERNEL_FLAGS]
@@ -116,21 +119,22 @@ class BuildKernelsPerInstructionSet(cpp_extension.BuildExtension):
                 extra_postargs=flags,
             )
 
-        # Each set is one parallel ninja run. MAX_JOBS limits a run, so they then take turns.
-        with ThreadPoolExecutor(1 if "MAX_JOBS" in os.environ else None) as pool:
-            objects = pool.map(compile_kernels, INSTRUCTION_SETS)
-            ext.extra_objects = [path for paths in objects for path in paths]
+        if ext is operators:
+            # Each set is one parallel ninja run. MAX_JOBS limits a run, so they then take turns.
+            with ThreadPoolExecutor(1 if "MAX_JOBS" in os.environ else None) as pool:
+                objects = pool.map(compile_kernels, INSTRUCTION_SETS)
+                ext.extra_objects = [path for paths in objects for path in paths]
         super().build_extension(ext)
 
     def run(self) -> None:
         """Writes the record beside the library, wherever that ends up."""
         super().run()
-        library = Path(self.get_ext_fullpath(self.extensions[0].name))
+        library = Path(self.get_ext_fullpath(operators.name))
         record = {"torch": torch.__version__, "library": library.name, "no_cuda": NO_CUDA}
         library.with_name("_build.json").write_text(json.dumps(record) + "\n")
 
 
-sources = [path for path in SOURCES.rglob("*.cpp") if path.parent != KERNELS]
+sources = [path for path in SOURCES.rglob("*.cpp") if path.parent not in (KERNELS, BINDING)]
 if NO_CUDA:
     sources = [path for path in sources if SOURCES / "cuda" not in path.parents]
 else:
@@ -140,13 +144,22 @@ else:
         os.environ.get("TORCH_CUDA_ARCH_LIST") or default_architectures()
     )
 
-extension = (cpp_extension.CppExtension if NO_CUDA else cpp_extension.CUDAExtension)(  # type: ignore[no-untyped-call]
+MACROS = [] if NO_CUDA else [("NORMOPS_WITH_CUDA", None)]
+operators = (cpp_extension.CppExtension if NO_CUDA else cpp_extension.CUDAExtension)(  # type: ignore[no-untyped-call]
     "torch_normops._C",
     sources=sorted(map(str, sources)),
     include_dirs=[str(SOURCES.resolve())],
-    define_macros=[] if NO_CUDA else [("NORMOPS_WITH_CUDA", None)],
+    define_macros=MACROS,
     extra_compile_args={"cxx": [*FLAGS, *OPERATOR_FLAGS], "nvcc": NVCC_FLAGS},
     py_limited_api=True,  # in fact it uses no Python API, and need not link libtorch_python
 )
+# Apart, so that a C++ program can load the operators without Python.
+binding = cpp_extension.CppExtension(
+    "torch_normops._direct",
+    sources=sorted(map(str, BINDING.glob("*.cpp"))),
+    include_dirs=[str(SOURCES.resolve())],
+    define_macros=MACROS,
+    extra_compile_args=[*FLAGS, *OPERATOR_FLAGS],
+)
 
-setup(ext_modules=[extension], cmdclass={"build_ext": BuildKernelsPerInstructionSet})
+setup(ext_modules=[operators, binding], cmdclass={"build_ext": BuildKernelsPerInstructionSet})

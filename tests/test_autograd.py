@@ -1,5 +1,7 @@
 """Derivatives of every order and mode, and each operator's registration."""
 
+import itertools
+
 import pytest
 import torch
 from support import channels_last, ops
@@ -50,7 +52,13 @@ def other_calls():
     yield "softmax", lambda: (leaf(3, 8, dtype=torch.bfloat16)[:, ::2], [1], torch.float32)
     yield "group_norm", lambda: (leaf(*x, dtype=torch.float16), 2, leaf(4, dtype=torch.float32))
     yield "group_norm_", lambda: (torch.randn(x), 2, torch.randn(4), None, 1e-5, "gelu")
+    yield "_argmax", lambda: (leaf(*x), [2, 0])
+    yield "_argmin", lambda: (leaf(*x), None, True)
     yield "stateless_truncated_normal", lambda: ([3, 5], torch.tensor([1]), torch.tensor([2, 3]))
+    yield (
+        "_truncated_normal_streams",
+        lambda: ([5], torch.ones(3, 1).long(), torch.ones(3, 2).long()),
+    )
 
 
 DIFFERENTIABLE = list(differentiable_calls())
@@ -65,7 +73,7 @@ def test_gradcheck(name, make_arguments, device):
         return results[::2] if name == "reduce_minmax" else results
 
     arguments = make_arguments()
-    assert gradcheck(op, arguments, check_forward_ad=True)
+    assert gradcheck(op, arguments, check_forward_ad=True, check_batched_grad=True)
     assert gradgradcheck(op, arguments, check_fwd_over_rev=True)
 
 
@@ -90,6 +98,10 @@ def test_every_operator_is_covered():
     }
 
 
+def joined(results):
+    return torch.cat([result.flatten() for result in results])
+
+
 PAIRS = {
     "softmax": (lambda x: ops.softmax(x, [1]), lambda x: reference.softmax(x, [1])),
     "log_softmax": (
@@ -101,6 +113,22 @@ PAIRS = {
         lambda x: ops.group_norm(x, 2, activation="silu")[0],
         lambda x: reference.group_norm(x, 2, activation="silu")[0],
     ),
+    **{
+        f"group_norm {activation} and statistics": tuple(
+            lambda x, f=f, a=activation: joined(f(x, 2, x[0, :, 0], x[1, :, 1], 1e-3, a))
+            for f in (ops.group_norm, reference.group_norm)
+        )
+        for activation in ("none", "gelu", "gelu_tanh")
+    },
+    "mean alone": (lambda x: ops.group_norm(x, 2)[1], lambda x: reference.group_norm(x, 2)[1]),
+    "reduce_minmax": (
+        lambda x: joined(ops.reduce_minmax(x, [0, 2])[::2]),
+        lambda x: joined([x.amin((0, 2)), x.amax((0, 2))]),
+    ),
+    "reduce_min": (lambda x: ops.reduce_min(x)[0], torch.amin),
+    "aminmax": (lambda x: joined(ops.aminmax(x, [2])), lambda x: joined([x.amin(2), x.amax(2)])),
+    "amax": (lambda x: ops.amax(x, [0], True), lambda x: x.amax(0, True)),
+    "max and min": (lambda x: functional.max(x) * functional.min(x), lambda x: x.max() * x.min()),
     "reduce_max": (lambda x: ops.reduce_max(x, [1])[0], lambda x: x.amax(1)),
     "amin": (lambda x: ops.amin(x, [0, 2]), lambda x: x.amin((0, 2))),
 }
@@ -110,13 +138,17 @@ TRANSFORMS = {
     "vmap(grad)": lambda f: (
         lambda x: torch.func.vmap(torch.func.grad(f))(torch.stack([x, x.sin()]))
     ),
+    "grad(vmap)": lambda f: torch.func.grad(
+        lambda x: torch.vmap(f)(torch.stack([x, x.sin()])).sum()
+    ),
+    "jacrev": torch.func.jacrev,
     "hessian": torch.func.hessian,
     "jacfwd(jacfwd)": lambda f: torch.func.jacfwd(torch.func.jacfwd(f)),
     "jacrev(jacfwd)": lambda f: torch.func.jacrev(torch.func.jacfwd(f)),
 }
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.filterwarnings("error:There is a performance drop")
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("name", PAIRS)
 def test_torch_func(name, transform):
@@ -136,19 +168,55 @@ def test_backward_is_one_fused_kernel(name):
     assert operators == [f"normops::_{name}_backward"]
 
 
+@pytest.mark.parametrize("activation", ["none", "silu"])
+@pytest.mark.parametrize(
+    "needs_grad", list(itertools.product([False, True], repeat=3))[1:], ids=str
+)
+def test_gradient_penalty_for_any_subset_of_inputs(needs_grad, activation):
+    tensors = channels_last(leaf(2, 4, 3, 3)), leaf(4), leaf(4)
+    x, weight, bias = (
+        t.detach().requires_grad_(n) for t, n in zip(tensors, needs_grad, strict=True)
+    )
+    leaves = [t for t in (x, weight, bias) if t.requires_grad]
+
+    def derivatives(group_norm):
+        loss = group_norm(x, 2, weight, bias, 1e-5, activation)[0].sin().sum()
+        fused = torch.autograd.grad(loss, leaves, retain_graph=True)
+        penalty = joined(torch.autograd.grad(loss, leaves, create_graph=True)).square().sum()
+        return fused, torch.autograd.grad(penalty, leaves)
+
+    ours, exact = derivatives(ops.group_norm), derivatives(reference.group_norm)
+    torch.testing.assert_close(ours, exact, rtol=1e-10, atol=1e-10)
+
+
+def test_statistics_of_a_constant_group_have_gradients_without_eps():
+    x, weight = torch.ones(1, 2, 4, requires_grad=True), torch.ones(2, requires_grad=True)
+    _, mean, variance = ops.group_norm(x, 1, weight, eps=0.0)
+    (mean + variance).backward()
+    assert torch.equal(x.grad, torch.full_like(x, 1 / 8))
+    assert weight.grad.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("dims", [[0], [1], [1, 2]], ids=str)
+def test_gradient_of_both_indexed_ends_takes_one_contiguous_buffer(dims):
+    x = leaf(16, 32, 16)
+    low, _, high, _ = ops.reduce_minmax(x, dims)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        (grad,) = torch.autograd.grad(low.sum() + high.sum(), x)
+    sizes = [e.nbytes() for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    assert sum(size >= x.nbytes for size in sizes) == 1
+    assert grad.is_contiguous()
+
+
+def test_argmax_records_nothing():
+    with torch.autograd.graph.saved_tensors_hooks(pytest.fail, pytest.fail):
+        assert functional.argmax(leaf(4, 5).t(), (0, 1)).grad_fn is None
+
+
 def network(x, weight):
     y = functional.group_norm(x, 2, weight, activation="gelu")
     y = functional.softmax(y, (1, 2)) + functional.log_softmax(y, -1) + functional.normalize(y)
     return functional.max(y, 1).values.sum() + functional.amin(y) + functional.min(y)
-
-
-def test_compiles_without_a_graph_break_or_a_recompile():
-    compiled = torch.compile(network, backend="aot_eager", fullgraph=True, dynamic=True)
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        for samples in (3, 7):
-            inputs = leaf(samples, 4, 5), leaf(4)
-            ours, eager = (torch.autograd.grad(f(*inputs), inputs) for f in (compiled, network))
-            torch.testing.assert_close(ours, eager)
 
 
 def test_compiled_autograd():

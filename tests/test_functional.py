@@ -1,13 +1,19 @@
 """The drop-ins beside the functions that they replace, and what they do without a kernel."""
 
+import contextlib
 import copy
+import inspect
 import pickle
+import sys
 import threading
+import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from support import channels_last
+from torch.overrides import BaseTorchFunctionMode
 
 import torch_normops
 from torch_normops import functional, nn
@@ -28,24 +34,126 @@ CALLS = [
     ("argmax", (), {"keepdim": True}),
     ("amin", ((0, 2),), {}),
     ("aminmax", (), {"dim": 2, "keepdim": True}),
+    ("max", (torch.tensor(1), True), {}),
+    ("min", (), {"out": None}),
+    ("amax", (np.int64(2),), {"out": None}),
+    ("normalize", (), {"eps": np.float32(3)}),
+    *[(name, (), {"axis": 1, "keepdims": True}) for name in ("max", "argmin", "amax", "aminmax")],
 ]
+LAYOUTS = {
+    "contiguous": torch.clone,
+    "channels-last": channels_last,
+    "transposed": lambda x: x.transpose(2, 3),
+    "sliced": lambda x: channels_last(x)[:, :, 1:],
+    "expanded": lambda x: x[:1].expand_as(x),
+    "3-D channels-last": lambda x: channels_last(x[..., 0]),
+    "5-D channels-last": lambda x: channels_last(x.unflatten(3, (2, 3))),
+    "one pixel": lambda x: x[:, :, :1, :1].clone(memory_format=torch.channels_last),
+}
 
 
 def stock(name):
     return getattr(F, name, None) or getattr(torch, name)
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [torch.clone, channels_last, lambda x: x.transpose(2, 3), lambda x: channels_last(x)[:, :, 1:]],
-)
+@pytest.fixture(params=["direct", "general"])
+def path(request):
+    """Any mode sends a call down the general path, which is the one that tracers see."""
+    with BaseTorchFunctionMode() if request.param == "general" else contextlib.nullcontext():
+        yield request.param
+
+
+def strides(result, of_single_dims):
+    tensors = [result] if isinstance(result, torch.Tensor) else result
+    return [
+        [t.stride(d) for d in range(t.dim()) if of_single_dims or t.size(d) > 1] for t in tensors
+    ]
+
+
 @pytest.mark.parametrize(("name", "args", "kwargs"), CALLS)
-def test_matches_pytorch(name, args, kwargs, layout):
-    x = layout(torch.randn(3, 4, 5, 6))
-    ours, expected = (f(x, *args, **kwargs) for f in (getattr(functional, name), stock(name)))
-    assert type(ours) is type(expected)
-    keeps_shape = name in ("group_norm", "softmax", "log_softmax", "normalize")
-    torch.testing.assert_close(ours, expected, check_stride=keeps_shape)
+def test_matches_pytorch(name, args, kwargs, path):
+    for layout, lay_out in LAYOUTS.items():
+        x = lay_out(torch.randn(3, 4, 5, 6))
+        ours, expected = (f(x, *args, **kwargs) for f in (getattr(functional, name), stock(name)))
+        assert type(ours) is type(expected)
+        # Stock GroupNorm is off by 1e-4 where a group has two values.
+        torch.testing.assert_close(
+            ours, expected, rtol=1e-5, atol=1e-3 if "pixel" in layout else 1e-5
+        )
+        exactly = path == "direct" and name in ("group_norm", "softmax", "log_softmax")
+        assert strides(ours, exactly) == strides(expected, exactly), layout
+
+
+@pytest.mark.parametrize(("name", "args", "kwargs"), CALLS[:25])
+def test_plain_calls_skip_torch_ops(name, args, kwargs, monkeypatch):
+    monkeypatch.setattr(torch._ops.OpOverload, "__call__", pytest.fail)
+    with torch.profiler.profile() as profile:
+        getattr(functional, name)(torch.nn.Parameter(torch.randn(3, 4, 5)), *args, **kwargs)
+    assert sum(event.name.startswith("normops::") for event in profile.events()) == 1
+
+
+def test_direct_calls_leak_no_references():
+    x, dims = torch.randn(2, 4), (0, 1)
+    watched = x, dims, torch.return_types.max
+    before = [sys.getrefcount(item) for item in watched]
+    results = [weakref.ref(result) for result in (*functional.max(x, dims), *functional.minmax(x))]
+    assert [result() for result in results] == [None] * 6
+    assert [sys.getrefcount(item) for item in watched] == before
+
+
+def test_other_threads_run_during_a_kernel():
+    x, ticks, done = torch.randn(2**22), [], threading.Event()
+
+    def tick():
+        while not done.wait(1e-4):
+            ticks.append(None)
+
+    # With so long an interval, the other thread runs only when this one lets go of the GIL.
+    interval, thread = sys.getswitchinterval(), threading.Thread(target=tick)
+    sys.setswitchinterval(1000)
+    try:
+        thread.start()
+        ticked = any(functional.softmax(x, 0) is not None and ticks for _ in range(200))
+    finally:
+        sys.setswitchinterval(interval)
+        done.set()
+        thread.join()
+    assert ticked
+
+
+X, EMPTY = torch.ones(2, 4, 3), torch.ones(2, 0, 3)
+MISTAKES = [
+    *[(name, (EMPTY, *dim), {}) for name in ("max", "argmax", "amin") for dim in ((), (1,))],
+    *[(name, (X, dim), {}) for name in ("min", "argmin", "amax") for dim in (True, 1.0, 3, "0")],
+    *[(name, (X, 1, 1), {}) for name in ("max", "argmax", "amax")],
+    *[(name, (X, 1), {"axis": 1}) for name in ("max", "argmax", "amax")],
+    *[(name, (X,), {"dims": 1}) for name in ("max", "argmax", "aminmax")],
+    ("aminmax", (EMPTY,), {}),
+    ("aminmax", (X, 1), {}),
+    ("amax", (X, (1, -2)), {}),
+    ("amax", (X, (1.0,)), {}),
+    ("max", (X, X, True), {}),
+    ("max", (X, None), {}),
+    ("max", (X, 1, True, True), {}),
+    ("max", (X,), {"keepdim": False}),
+    *[("softmax", (X, dim), {}) for dim in (True, 1.0, 3, -4)],
+    *[("normalize", (X,), {"dim": dim}) for dim in (True, 1.0, 3, (1, 1))],
+    ("normalize", (X,), {"eps": None}),
+    *[("group_norm", (X, groups), {}) for groups in (2.0, True, 0, -1, 3)],
+    ("group_norm", (X[:1, :, 0], 4), {}),
+    ("group_norm", (X[0, 0], 1), {}),
+    ("group_norm", (X, 2, X), {}),
+    ("group_norm", (X, 2), {"eps": "0"}),
+]
+
+
+@pytest.mark.parametrize(("name", "args", "kwargs"), MISTAKES)
+def test_raises_what_pytorch_raises(name, args, kwargs, path):
+    with pytest.raises(Exception) as expected:  # noqa: PT011
+        stock(name)(*args, **kwargs)
+    with pytest.raises(expected.type, match=name) as ours:
+        getattr(functional, name)(*args, **kwargs)
+    assert ours.type is expected.type
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
@@ -68,6 +176,17 @@ def test_softmax_refuses_bad_dims():
         functional.softmax(torch.ones(2, 2), 2)
     with pytest.raises(RuntimeError, match="each dim once"):
         functional.softmax(torch.ones(2, 2), (1, -1))
+
+
+def test_deliberate_differences():
+    """Those in docs/python.md that no test of an operator covers."""
+    x = torch.randn(2, 4, 3, dtype=torch.float64)
+    assert torch.equal(functional.group_norm(x, 2, torch.ones(4)), functional.group_norm(x, 2))
+    assert functional.normalize(torch.zeros(1, 2), eps=0).tolist() == [[0, 0]]
+    with pytest.raises(RuntimeError, match="eps must be a number"):
+        functional.normalize(x, eps=torch.nan)
+    with pytest.raises(TypeError):
+        functional.amax(a=x)
 
 
 def test_infinite_gradient_reaches_only_the_maximum():
@@ -95,7 +214,12 @@ FALLBACKS = {
     "p=1": (lambda m: m.normalize(FLOATS, p=1), F),
     "out=": (lambda m: m.argmax(FLOATS, 0, out=torch.empty(2, dtype=torch.long)), torch),
     "two tensors": (lambda m: m.min(FLOATS, FLOATS.t() - 1), torch),
-    "other=": (lambda m: m.max(FLOATS, other=FLOATS.t() + 1), torch),
+    "two tensors,": (lambda m: m.max(FLOATS, other=FLOATS.t() + 1), torch),
+    "a tensor as eps": (lambda m: m.normalize(FLOATS, eps=torch.tensor([[9.0], [1.0]])), F),
+    "the tensor subclass MaskedTensor": (
+        lambda m: m.amax(torch.masked.masked_tensor(FLOATS, FLOATS < 7), 1).get_data(),
+        torch,
+    ),
     "sparse or nested": (
         lambda m: m.softmax(torch.nested.nested_tensor([FLOATS], layout=torch.jagged), -1).values(),
         F,
@@ -104,6 +228,7 @@ FALLBACKS = {
 
 
 @pytest.mark.fallback
+@pytest.mark.filterwarnings("ignore:The PyTorch API of MaskedTensors")
 @pytest.mark.parametrize("reason", FALLBACKS)
 def test_falls_back_unless_strict(reason):
     call, stock_module = FALLBACKS[reason]
@@ -123,6 +248,37 @@ def test_fallback_takes_tuple_dims_too(name, keepdim):
     results = [function(t, dim=(2, 0), keepdim=keepdim) for t in (x, x.float())]
     assert type(results[0]) is type(results[1])
     torch.testing.assert_close(*results, check_dtype=False)
+
+
+@pytest.mark.fallback
+def test_softmax_fallback_takes_tuple_dims_too():
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    seen, x = [], torch.randn(3, 4, 5)
+    y = functional.softmax(x.as_subclass(Watched), (2, 0)).as_subclass(torch.Tensor)
+    assert F.softmax in seen
+    torch.testing.assert_close(y, functional.softmax(x, (2, 0)), check_stride=True)
+
+
+def test_subclass_without_rules_of_its_own_gets_the_kernel():
+    class Tagged(torch.Tensor):
+        pass
+
+    x = torch.randn(3, 4).as_subclass(Tagged)
+    assert type(functional.softmax(x, 1)) is type(functional.max(x, 1).values) is Tagged
+
+
+@pytest.mark.parametrize("name", ["group_norm", "softmax", "log_softmax", "normalize"])
+def test_signature_starts_as_pytorchs_does(name):
+    ours, expected = (
+        [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values()]
+        for f in (getattr(functional, name), stock(name))
+    )
+    assert ours[: len(expected)] == expected
 
 
 @pytest.mark.fallback
@@ -157,6 +313,15 @@ def test_modules_match_torch_nn(name, args):
     assert repr(ours) == repr(expected)
     for module in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         torch.testing.assert_close(module(x), expected(x))
+
+
+@pytest.mark.skipif(
+    "bias" not in inspect.signature(torch.nn.GroupNorm).parameters, reason="not in this torch"
+)
+def test_group_norm_module_without_bias():
+    ours, expected = nn.GroupNorm(2, 4, bias=False), torch.nn.GroupNorm(2, 4, bias=False)
+    assert list(ours.state_dict()) == ["weight"]
+    torch.testing.assert_close(ours(X.cumsum(2)), expected(X.cumsum(2)))
 
 
 def test_modules_of_our_own():

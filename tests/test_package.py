@@ -1,7 +1,7 @@
 """Loading, the self-check, the benchmark and the examples."""
 
 import doctest
-import importlib
+import importlib.util
 import json
 import pkgutil
 import re
@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import torch_normops
+from benchmarks import overhead
 from torch_normops import __main__ as self_check
 from torch_normops import functional
 
@@ -64,10 +65,13 @@ def test_self_check_fails_on_a_wrong_result(capsys, monkeypatch):
     assert re.search(r"^l2_normalize .* WRONG$", capsys.readouterr().out, re.MULTILINE)
 
 
-def test_benchmark_runs_the_workloads_that_are_named():
-    result = python("-m", "benchmarks.run", "router", "unet_mid", "--seconds", "0", cwd=ROOT)
-    assert result.returncode == 0, result.stderr
-    assert re.findall(r"^(\w+) .* ok$", result.stdout, re.MULTILINE) == ["unet_mid", "router"]
+def test_overhead_benchmark_times_every_drop_in(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["overhead", "--rounds", "1"])
+    overhead.main()
+    rows = re.findall(
+        r"^(\w+)\(.*\)(?: +[-+]?\d+\.\d\d){6}$", capsys.readouterr().out, re.MULTILINE
+    )
+    assert set(rows) == set(functional.__all__) - {"MinMax", "minmax"}
 
 
 @pytest.mark.fallback
@@ -85,8 +89,37 @@ def test_docstring_examples():
     assert sum(result.attempted for result in results) > 0
 
 
-def test_readme_example():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    names = {}
-    exec(example, names)
-    assert names["y"].shape == names["x"].shape
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.fallback
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_in_the_manual(page, tmp_path, monkeypatch):
+    """A page's examples run in order, in one namespace."""
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert examples
+    names = {"__name__": "example"}
+    for example in examples:
+        if missing := missing_imports(example):
+            pytest.skip(f"the rest needs {missing}")
+        exec(example, names)
+
+
+def missing_imports(source):
+    imported = re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)
+    return [name for name in imported if importlib.util.find_spec(name) is None]
+
+
+def test_each_row_of_the_composition_page_names_a_test():
+    page = (ROOT / "docs/composition.md").read_text()
+    rows = re.findall(r"^\| (?!Feature).*", page, re.MULTILINE)
+    assert rows
+    for row in rows:
+        file, test = re.search(r"`(\w+\.py)::(\w+)` \|$", row).groups()
+        assert f"\ndef {test}(" in (ROOT / "tests" / file).read_text()

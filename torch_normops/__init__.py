@@ -4,13 +4,23 @@ Importing the package registers the operators as ``torch.ops.normops.*``, their 
 and the "normops" backend of ``torch.compile``.
 """
 
-from torch_normops import functional, nn, random
+from torch_normops import export, functional, nn, random
 from torch_normops._fallback import strict
 from torch_normops._import_hooks import import_after as _import_after
 from torch_normops._override import override
 from torch_normops._patch import PatchReport, patch, unpatch
 
 __version__ = "0.1.0"
-__all__ = ["PatchReport", "functional", "nn", "override", "patch", "random", "strict", "unpatch"]
+__all__ = [
+    "PatchReport",
+    "export",
+    "functional",
+    "nn",
+    "override",
+    "patch",
+    "random",
+    "strict",
+    "unpatch",
+]
 
 _import_after("torch.distributed.tensor", "torch_normops._dtensor.dispatch")

@@ -4,14 +4,28 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Real
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from torch_normops._library import NO_CUDA
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 KERNEL_DEVICES = ("cpu", "meta") if NO_CUDA else ("cpu", "meta", "cuda")
+
+# Classes whose __torch_function__ or __torch_dispatch__ can take our operators. They go by name,
+# because importing some of them takes a second.
+_OPEN_CLASSES = (
+    "torch.Tensor",
+    "torch._C.TensorBase",
+    "torch.nn.parameter.Parameter",
+    "torch._subclasses.fake_tensor.FakeTensor",
+    "torch._subclasses.functional_tensor.FunctionalTensor",
+    "torch.distributed.tensor.DTensor",
+    "torch.distributed._functional_collectives.AsyncCollectiveTensor",
+)
 
 
 class _Mode(threading.local):
@@ -66,6 +80,8 @@ def falls_back(function: str, input: Tensor, dtype: torch.dtype | None = None) -
         reason = f"an input of type {type(input).__name__}"
     elif input.is_nested or input.layout != torch.strided:
         reason = "sparse or nested tensors"
+    elif type(input) is not Tensor and type(input) is not Parameter and _has_own_rules(type(input)):
+        reason = f"the tensor subclass {type(input).__name__}"
     elif input.dtype not in KERNEL_DTYPES and (dtype is None or not _is_integer(input)):
         reason = f"dtype {input.dtype}"
     elif dtype is not None and dtype not in KERNEL_DTYPES:
@@ -74,6 +90,29 @@ def falls_back(function: str, input: Tensor, dtype: torch.dtype | None = None) -
         return not input.is_cpu and device_falls_back(function, input.device)
     allow_fallback(function, reason)
     return True
+
+
+def eps_falls_back(function: str, eps: object) -> bool:
+    """Whether ``eps`` is a tensor, which only PyTorch takes. Raises instead under ``strict()``."""
+    if isinstance(eps, Tensor):
+        allow_fallback(function, "a tensor as eps")
+        return True
+    if not isinstance(eps, (float, int, torch.SymFloat, torch.SymInt, Real)):
+        raise TypeError(f"{function}: eps must be a number, but got {eps!r}")
+    return False
+
+
+def _has_own_rules(subclass: type) -> bool:
+    """Whether it gives PyTorch's functions a meaning of its own, which it cannot have for ours."""
+    return any(
+        ("__torch_function__" in base.__dict__ or "__torch_dispatch__" in base.__dict__)
+        and f"{base.__module__}.{base.__name__}" not in _OPEN_CLASSES
+        for base in subclass.__mro__
+    )
+
+
+# All that torch.compiler.assume_constant_result does, besides importing Dynamo.
+_has_own_rules._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _is_integer(input: Tensor) -> bool:

@@ -1,7 +1,9 @@
 """Loads the compiled operators, once it is clear that they were built for this torch."""
 
+import importlib
 import json
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -17,8 +19,8 @@ def _release(version: str) -> str:
     return version.partition("+")[0]
 
 
-def _load(package: Path) -> tuple[str, str | None]:
-    """Returns the torch that the library was built against, and why it lacks CUDA if it does."""
+def _load(package: Path) -> tuple[ModuleType, str, str | None]:
+    """Returns the binding, the torch that it was built for, and why it lacks CUDA if it does."""
     try:
         record = json.loads((package / "_build.json").read_text())
         built_for, library = str(record["torch"]), package / record["library"]
@@ -32,11 +34,14 @@ def _load(package: Path) -> tuple[str, str | None]:
         )
     try:
         torch.ops.load_library(str(library))
-    except OSError as error:
+        binding = importlib.import_module("torch_normops._direct")
+    except (OSError, ImportError) as error:
         reason = error.__cause__ or error
         raise ImportError(f"torch_normops could not be loaded: {reason}. {_REBUILD}") from error
-    return built_for, record["no_cuda"]
+    return binding, built_for, record["no_cuda"]
 
 
-BUILT_FOR_TORCH, NO_CUDA = _load(Path(__file__).parent)
+# Each function of `direct` returns None unless the call is plain and eager: see csrc/python.
+direct, BUILT_FOR_TORCH, NO_CUDA = _load(Path(__file__).parent)
+HAS_CUDA = NO_CUDA is None
 ops = torch.ops.normops

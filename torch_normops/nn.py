@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_normops import functional
-from torch_normops.functional._dims import Dims
-from torch_normops.functional._group_norm import check_activation
+from torch_normops._activations import check_activation
+from torch_normops._dims import Dims
 
 __all__ = ["GroupNorm", "L2Normalize", "LogSoftmax", "Softmax"]
 
@@ -42,7 +42,12 @@ class GroupNorm(torch.nn.GroupNorm):
 
 
 class Softmax(torch.nn.Softmax):
-    """``torch.nn.Softmax``. ``dim`` may also be a tuple of dims."""
+    """``torch.nn.Softmax``. ``dim`` may also be a tuple of dims.
+
+    >>> Softmax(dim=(0, 1))(torch.zeros(2, 2))
+    tensor([[0.2500, 0.2500],
+            [0.2500, 0.2500]])
+    """
 
     def __init__(self, dim: Dims | None = None) -> None:
         super().__init__(dim)  # type: ignore[arg-type]
@@ -52,7 +57,11 @@ class Softmax(torch.nn.Softmax):
 
 
 class LogSoftmax(torch.nn.LogSoftmax):
-    """``torch.nn.LogSoftmax``. ``dim`` may also be a tuple of dims."""
+    """``torch.nn.LogSoftmax``. ``dim`` may also be a tuple of dims.
+
+    >>> LogSoftmax(dim=0)(torch.zeros(2))
+    tensor([-0.6931, -0.6931])
+    """
 
     def __init__(self, dim: Dims | None = None) -> None:
         super().__init__(dim)  # type: ignore[arg-type]
@@ -62,7 +71,11 @@ class LogSoftmax(torch.nn.LogSoftmax):
 
 
 class L2Normalize(torch.nn.Module):
-    """Divides by ``max(norm, eps)``, with the Euclidean norm taken over ``dim``."""
+    """Divides by ``max(norm, eps)``, with the Euclidean norm taken over ``dim``.
+
+    >>> L2Normalize()(torch.tensor([[3.0, 4.0]]))
+    tensor([[0.6000, 0.8000]])
+    """
 
     def __init__(self, dim: Dims | None = 1, eps: float = 1e-12) -> None:
         super().__init__()

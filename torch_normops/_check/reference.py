@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch_normops._activations import activate
+from torch_normops._dims import moved_last
 from torch_normops._philox import WORD_MASK, philox
-from torch_normops.functional._dims import moved_last
-from torch_normops.functional._group_norm import STOCK_ACTIVATIONS
 
 
 def by_channel(values: Tensor, input: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ def group_norm(
     z = (x - by_group(mean, x)) / (by_group(variance, x) + eps).sqrt()
     z = z if weight is None else z * by_channel(weight, x)
     z = z if bias is None else z + by_channel(bias, x)
-    return STOCK_ACTIVATIONS[activation](z), mean, variance
+    return activate(z, activation), mean, variance
 
 
 def _shifted(input: Tensor, dims: Sequence[int]) -> Tensor:

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_normops import functional, random
+from torch_normops._activations import activate
 from torch_normops._check import accuracy, reference
-from torch_normops.functional._group_norm import STOCK_ACTIVATIONS
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _group_norm(activation: str, x: Tensor, arg: Sequence[int]) -> Contest:
         return max(map(accuracy.share_of_bound, gradients, exact, bounds))
 
     def stock() -> Tensor:
-        return STOCK_ACTIVATIONS[activation](F.group_norm(x, groups, weight, bias))
+        return activate(F.group_norm(x, groups, weight, bias), activation)
 
     return Contest(ours, stock, error, inputs, gradient_error)
 

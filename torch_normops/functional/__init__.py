@@ -3,6 +3,7 @@
 What has no kernel goes to stock PyTorch, or raises inside ``torch_normops.strict()``.
 """
 
+from torch_normops import _vmap  # noqa: F401 (registers the rules)
 from torch_normops.functional._extrema import (
     MinMax,
     amax,

@@ -1,17 +1,27 @@
-"""Maxima and minima over any set of dims.
+"""Maxima and minima over any set of dims. Indices count row-major over the reduced dims.
 
-Indices count row-major over the reduced dims. Keywords beyond those named here, such as ``out=``,
-have no kernel and go to PyTorch.
+Like PyTorch's, they take ``out=``, which has no kernel, and NumPy's ``axis=`` and ``keepdims=``.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
+from torch_normops._dims import Dims, as_list, as_rows, ascending, is_several
 from torch_normops._fallback import allow_fallback, falls_back
-from torch_normops._library import ops
-from torch_normops.functional._dims import Dims, as_list, ascending, is_several, moved_last
+from torch_normops._library import direct
+from torch_normops.functional._tracing import as_leaf, call_operator
+
+_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "x2": "other"}
+_RETURN_TYPES = {
+    "reduce_min": torch.return_types.min,
+    "reduce_max": torch.return_types.max,
+    "aminmax": torch.return_types.aminmax,
+}
 
 
 class MinMax(NamedTuple):
@@ -23,47 +33,93 @@ class MinMax(NamedTuple):
     argmax: Tensor
 
 
-def max(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+@overload
+def max(input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
+@overload
+def max(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor: ...
+@overload
+def max(
+    input: Tensor, dim: Dims, keepdim: bool = False, *, out: Sequence[Tensor] | None = None
+) -> torch.return_types.max: ...
+def max(input: Tensor, *args: Any, **keywords: Any) -> Any:
     """``torch.max``: the largest value, or with ``dim`` the named tuple ``(values, indices)``.
 
     >>> max(torch.tensor([[1.0, 7.0], [7.0, 2.0]]), dim=(0, 1)).indices
     tensor(1)
     """
-    return _extreme("max", input, args, kwargs)
+    if args or keywords:
+        return _extreme("max", input, args, keywords)
+    return _reduce("max", "_max", input, None, False, keywords)
 
 
-def min(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """``torch.min``: the smallest value, or with ``dim`` the named tuple ``(values, indices)``."""
-    return _extreme("min", input, args, kwargs)
+@overload
+def min(input: Tensor, *, out: Tensor | None = None) -> Tensor: ...
+@overload
+def min(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor: ...
+@overload
+def min(
+    input: Tensor, dim: Dims, keepdim: bool = False, *, out: Sequence[Tensor] | None = None
+) -> torch.return_types.min: ...
+def min(input: Tensor, *args: Any, **keywords: Any) -> Any:
+    """``torch.min``: the smallest value, or with ``dim`` the named tuple ``(values, indices)``.
+
+    >>> min(torch.tensor([[1.0, 7.0], [7.0, 2.0]]), dim=(0, 1)).indices
+    tensor(0)
+    """
+    if args or keywords:
+        return _extreme("min", input, args, keywords)
+    return _reduce("min", "_min", input, None, False, keywords)
 
 
-def argmax(input: Tensor, dim: Dims | None = None, keepdim: bool = False, **kwargs: Any) -> Tensor:
-    """``torch.argmax``."""
-    return _index("max", input, dim, keepdim, kwargs)
+def argmax(
+    input: Tensor, dim: Dims | None = None, keepdim: bool = False, **keywords: Any
+) -> Tensor:
+    """``torch.argmax``. Of tied values, the first wins.
+
+    >>> argmax(torch.tensor([[1.0, 7.0], [7.0, 1.0]]), dim=(0, 1))
+    tensor(1)
+    """
+    return _reduce("argmax", "_argmax", input, dim, keepdim, keywords)
 
 
-def argmin(input: Tensor, dim: Dims | None = None, keepdim: bool = False, **kwargs: Any) -> Tensor:
-    """``torch.argmin``."""
-    return _index("min", input, dim, keepdim, kwargs)
+def argmin(
+    input: Tensor, dim: Dims | None = None, keepdim: bool = False, **keywords: Any
+) -> Tensor:
+    """``torch.argmin``. Of tied values, the first wins.
+
+    >>> argmin(torch.tensor([[1.0, 7.0], [7.0, 1.0]]), dim=(0, 1))
+    tensor(0)
+    """
+    return _reduce("argmin", "_argmin", input, dim, keepdim, keywords)
 
 
-def amax(input: Tensor, dim: Dims | None = (), keepdim: bool = False, **kwargs: Any) -> Tensor:
-    """``torch.amax``."""
-    return _value("amax", input, dim, keepdim, kwargs)
+def amax(input: Tensor, dim: Dims | None = (), keepdim: bool = False, **keywords: Any) -> Tensor:
+    """``torch.amax``. Tied values share the gradient.
+
+    >>> amax(torch.tensor([[1.0, 7.0], [5.0, 2.0]]), dim=1)
+    tensor([7., 5.])
+    """
+    return _reduce("amax", "amax", input, dim, keepdim, keywords)
 
 
-def amin(input: Tensor, dim: Dims | None = (), keepdim: bool = False, **kwargs: Any) -> Tensor:
-    """``torch.amin``."""
-    return _value("amin", input, dim, keepdim, kwargs)
+def amin(input: Tensor, dim: Dims | None = (), keepdim: bool = False, **keywords: Any) -> Tensor:
+    """``torch.amin``. Tied values share the gradient.
+
+    >>> amin(torch.tensor([[1.0, 7.0], [5.0, 2.0]]), dim=1)
+    tensor([1., 2.])
+    """
+    return _reduce("amin", "amin", input, dim, keepdim, keywords)
 
 
 def aminmax(
-    input: Tensor, *, dim: Dims | None = None, keepdim: bool = False, **kwargs: Any
+    input: Tensor, *, dim: Dims | None = None, keepdim: bool = False, **keywords: Any
 ) -> torch.return_types.aminmax:
-    """``torch.aminmax``: the named tuple ``(min, max)``."""
-    if _falls_back("aminmax", input, kwargs):
-        return torch.return_types.aminmax(_stock("aminmax", input, dim, keepdim, kwargs))
-    return torch.return_types.aminmax(ops.aminmax.default(input, as_list(dim), keepdim))
+    """``torch.aminmax``: the named tuple ``(min, max)``, from one read of the input.
+
+    >>> tuple(aminmax(torch.tensor([3.0, 1.0, 4.0])))
+    (tensor(1.), tensor(4.))
+    """
+    return _reduce("aminmax", "aminmax", input, dim, keepdim, keywords)
 
 
 def minmax(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> MinMax:
@@ -72,73 +128,91 @@ def minmax(input: Tensor, dim: Dims | None = None, keepdim: bool = False) -> Min
     >>> minmax(torch.tensor([3.0, 1.0, 4.0]))
     MinMax(min=tensor(1.), argmin=tensor(1), max=tensor(4.), argmax=tensor(2))
     """
-    if falls_back("minmax", input):
-        dims = () if dim is None else dim
-        low, high = (_stock(end, input, dims, keepdim, {}) for end in ("min", "max"))
-        return MinMax(*low, *high)
-    return MinMax(*ops.reduce_minmax.default(input, as_list(dim), keepdim))
+    results = _reduce("minmax", "reduce_minmax", input, dim, keepdim, {})
+    return MinMax(results[0], results[1], results[2], results[3])
 
 
-def _extreme(end: str, input: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # A tensor is the other operand if it stands alone, and a dim if it is named so.
-    if len(args) == 1 and isinstance(args[0], Tensor):
-        allow_fallback(end, "two tensors")
-        return getattr(torch, end)(input, *args, **kwargs)
-    return _reduce(end, input, *args, **kwargs)
+def _extreme(name: str, input: Tensor, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Tells apart the three forms of ``max`` or ``min``."""
+    if isinstance(input, Proxy):
+        return as_leaf(globals()[name], input, *args, **keywords)
+    if len(args) > 2:
+        raise TypeError(f"{name} takes at most 3 positional arguments, but got {len(args) + 1}")
+    given = {"dim": args[0]} if args else {}
+    if len(args) == 2:
+        given["keepdim"] = args[1]
+    _merge(name, given, keywords)
+    # A tensor in second place is a dim only if keepdim follows it.
+    if "other" in given or (args and "keepdim" not in given and isinstance(args[0], Tensor)):
+        allow_fallback(name, "two tensors")
+        return getattr(torch, name)(input, *args, **keywords)
+    if "dim" not in given and "keepdim" not in given:
+        return _reduce(name, "_" + name, input, None, False, given)
+    dim, keepdim = given.pop("dim", None), given.pop("keepdim", False)
+    if dim is None:
+        raise TypeError(f"{name}: dim must be an int or a tuple, or be left out along with keepdim")
+    return _reduce(name, "reduce_" + name, input, dim, keepdim, given)
 
 
 def _reduce(
-    end: str, input: Tensor, dim: Dims | None = None, keepdim: bool = False, **kwargs: Any
+    name: str, op: str, input: Tensor, dim: Dims | None, keepdim: bool, keywords: dict[str, Any]
 ) -> Any:
-    if dim is None and keepdim and "axis" not in kwargs:
-        raise TypeError(f"{end}: keepdim needs a dim, but got None")
-    if _falls_back(end, input, kwargs):
-        result = _stock(end, input, dim, keepdim, kwargs)
-        return getattr(torch.return_types, end)(result) if is_several(dim) else result
-    if dim is None:
-        return getattr(ops, "_" + end).default(input)
-    result = getattr(ops, "reduce_" + end).default(input, as_list(dim), keepdim)
-    return getattr(torch.return_types, end)(result)
+    """The drop-in ``name``, through the operator ``op``."""
+    out = None
+    if keywords:
+        dim, keepdim, out = _resolved(name, dim, keepdim, keywords)
+    if out is None and not is_dynamo_compiling():
+        result = getattr(direct, op)(input, dim, keepdim)
+        if result is not None:
+            return result
+    if isinstance(input, Proxy):
+        return as_leaf(globals()[name], input, **_stock_keywords(dim, keepdim, out))
+    if not isinstance(keepdim, bool):
+        raise TypeError(f"{name}: keepdim must be a bool, but got {keepdim!r}")
+    if out is not None:
+        allow_fallback(name, "out=")
+    elif not falls_back(name, input):
+        result = call_operator(op, input, as_list(name, dim), keepdim)
+        return _RETURN_TYPES[op](result) if op in _RETURN_TYPES else result
+    return _stock(name, input, dim, keepdim, out)
 
 
-def _index(
-    end: str, input: Tensor, dim: Dims | None, keepdim: bool, kwargs: dict[str, Any]
-) -> Tensor:
-    if _falls_back("arg" + end, input, kwargs):
-        return _stock("arg" + end, input, dim, keepdim, kwargs)
-    return getattr(ops, "reduce_" + end).default(input, as_list(dim), keepdim)[1]
+def _merge(name: str, given: dict[str, Any], keywords: dict[str, Any]) -> None:
+    """Adds the keywords to ``given``, in PyTorch's own spelling."""
+    for spelling, value in keywords.items():
+        keyword = _SPELLINGS.get(spelling, spelling)
+        if keyword in given:
+            raise TypeError(f"{name} got multiple values for argument '{keyword}'")
+        given[keyword] = value
 
 
-def _value(
-    name: str, input: Tensor, dim: Dims | None, keepdim: bool, kwargs: dict[str, Any]
-) -> Tensor:
-    if _falls_back(name, input, kwargs):
-        return getattr(torch, name)(input, **_keywords(as_list(dim), keepdim), **kwargs)
-    return getattr(ops, name).default(input, as_list(dim), keepdim)
+def _resolved(
+    name: str, dim: Dims | None, keepdim: bool, keywords: dict[str, Any]
+) -> tuple[Any, Any, Any]:
+    """``dim``, ``keepdim`` and ``out``, however they were spelled."""
+    given: dict[str, Any] = {} if keepdim is False else {"keepdim": keepdim}
+    if dim is not None and not (isinstance(dim, tuple) and not dim):
+        given["dim"] = dim
+    _merge(name, given, keywords)
+    resolved = given.pop("dim", dim), given.pop("keepdim", keepdim), given.pop("out", None)
+    if given:
+        raise TypeError(f"{name} got an unexpected keyword argument '{next(iter(given))}'")
+    return resolved
 
 
-def _falls_back(name: str, input: Tensor, kwargs: dict[str, Any]) -> bool:
-    for keyword, value in kwargs.items():
-        if keyword != "out" or value is not None:
-            allow_fallback(name, keyword + "=")
-            return True
-    return falls_back(name, input)
-
-
-def _keywords(dim: Dims | None, keepdim: bool) -> dict[str, Any]:
+def _stock_keywords(dim: Dims | None, keepdim: bool, out: Any) -> dict[str, Any]:
     """Only those that were given, since PyTorch picks an overload by them."""
-    return ({} if dim is None else {"dim": dim}) | ({"keepdim": True} if keepdim else {})
+    keywords = {"dim": dim, "keepdim": keepdim or None, "out": out}
+    return {keyword: value for keyword, value in keywords.items() if value is not None}
 
 
-def _stock(
-    name: str, input: Tensor, dim: Dims | None, keepdim: bool, kwargs: dict[str, Any]
-) -> Any:
-    """Calls one of PyTorch's functions that take a single dim. Several are first made into one."""
-    if not is_several(dim):
-        return getattr(torch, name)(input, **_keywords(dim, keepdim), **kwargs)
-    dims = ascending(name, dim, input.dim())
-    rows = moved_last(input, dims).flatten(-len(dims))
-    if keepdim:
-        kept = [1 if d in dims else size for d, size in enumerate(input.shape)]
-        rows = rows.reshape([*kept, rows.size(-1)])
-    return getattr(torch, name)(rows, dim=-1, **kwargs)
+def _stock(name: str, input: Tensor, dim: Dims | None, keepdim: bool, out: Any) -> Any:
+    """Calls PyTorch. Where that takes a single dim, several are first made into one."""
+    if name == "minmax":
+        dims = () if dim is None else dim
+        low, high = (_stock(end, input, dims, keepdim, None) for end in ("min", "max"))
+        return (*low, *high)
+    if is_several(dim) and name not in ("amax", "amin"):
+        input = as_rows(input, ascending(name, dim, input.dim()), keepdim)
+        dim, keepdim = -1, False
+    return getattr(torch, name)(input, **_stock_keywords(dim, keepdim, out))

@@ -1,32 +1,22 @@
 """GroupNorm."""
 
-from collections.abc import Callable
-from functools import partial
+import math
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
-from torch_normops._fallback import falls_back
-from torch_normops._library import ops
-
-STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "none": lambda z: z,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-}
-
-
-def check_activation(activation: str) -> None:
-    if activation not in STOCK_ACTIVATIONS:
-        raise RuntimeError(
-            "group_norm: activation must be 'none', 'silu', 'gelu' or 'gelu_tanh', "
-            f"but got {activation!r}"
-        )
+from torch_normops._activations import activate
+from torch_normops._dims import integer
+from torch_normops._fallback import eps_falls_back, falls_back
+from torch_normops._layout import in_nearest_format, surely
+from torch_normops._library import direct
+from torch_normops.functional import _script
+from torch_normops.functional._tracing import as_leaf, call_operator, scripted_as
 
 
+@scripted_as(_script.group_norm)
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -41,10 +31,30 @@ def group_norm(
     >>> group_norm(torch.tensor([[1.0, 3.0]]), 1, activation="silu")
     tensor([[-0.2689,  0.7311]])
     """
-    if falls_back("group_norm", input):
-        check_activation(activation)
-        return STOCK_ACTIVATIONS[activation](F.group_norm(input, num_groups, weight, bias, eps))
-    # The op keeps any dense strides; PyTorch gives one of the standard formats.
-    if not (input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last)):
-        input = input.contiguous(memory_format=suggest_memory_format(input))
-    return ops.group_norm.default(input, num_groups, weight, bias, eps, activation)[0]
+    if not is_dynamo_compiling():
+        output = direct.group_norm(input, num_groups, weight, bias, eps, activation)
+        if output is not None:
+            return output
+    if isinstance(input, Proxy):
+        return as_leaf(group_norm, input, num_groups, weight, bias, eps, activation=activation)
+    tensors = [input, *(parameter for parameter in (weight, bias) if parameter is not None)]
+    if any(falls_back("group_norm", t) for t in tensors) or eps_falls_back("group_norm", eps):
+        return activate(F.group_norm(input, num_groups, weight, bias, eps), activation)
+    num_groups = integer("group_norm", "num_groups", num_groups)
+    _check_like_pytorch(input, num_groups)
+    input = in_nearest_format(input)
+    return call_operator("group_norm", input, num_groups, weight, bias, eps, activation)[0]
+
+
+def _check_like_pytorch(input: Tensor, num_groups: int) -> None:
+    """The two refusals of ``F.group_norm`` that the operator does not have in this form."""
+    if input.dim() < 2:
+        return
+    if num_groups == 0:
+        raise ZeroDivisionError("group_norm: num_groups must be positive, but got 0")
+    samples, channels, *pixels = input.shape
+    if surely(samples * channels // num_groups * math.prod(pixels) == 1):
+        raise ValueError(
+            "group_norm: Expected more than 1 value per channel, "
+            f"but got shape {list(input.shape)} with num_groups={num_groups}"
+        )

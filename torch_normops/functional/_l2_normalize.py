@@ -1,14 +1,19 @@
 """L2 normalization."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
-from torch_normops._fallback import allow_fallback, falls_back
-from torch_normops._library import ops
-from torch_normops.functional._dims import Dims, as_list
+from torch_normops._dims import Dims, as_list
+from torch_normops._fallback import allow_fallback, eps_falls_back, falls_back
+from torch_normops._layout import without_gaps
+from torch_normops._library import direct
+from torch_normops.functional import _script
+from torch_normops.functional._tracing import as_leaf, call_operator, scripted_as
 
 
+@scripted_as(_script.normalize)
 def normalize(
     input: Tensor,
     p: float = 2.0,
@@ -21,14 +26,14 @@ def normalize(
     >>> normalize(torch.tensor([[3e19, 4e19]]))
     tensor([[0.6000, 0.8000]])
     """
+    if out is None and not is_dynamo_compiling():
+        output = direct.normalize(input, p, dim, eps)
+        if output is not None:
+            return output
+    if isinstance(input, Proxy):
+        return as_leaf(normalize, input, p, dim, eps, out)
     if p != 2 or out is not None:
         allow_fallback("normalize", "out=" if p == 2 else f"p={p}")
-    elif not falls_back("normalize", input):
-        # PyTorch keeps the dim order even of input with gaps, which the op has to copy anyway.
-        if (
-            not input.is_contiguous()
-            and torch.empty_like(input, device="meta").stride() != input.stride()
-        ):
-            input = input.clone()
-        return ops.l2_normalize.default(input, as_list(dim), eps)
+    elif not (falls_back("normalize", input) or eps_falls_back("normalize", eps)):
+        return call_operator("l2_normalize", without_gaps(input), as_list("normalize", dim), eps)
     return F.normalize(input, p, dim, eps, out)  # type: ignore[arg-type]

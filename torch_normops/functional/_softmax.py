@@ -5,12 +5,17 @@ import warnings
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
+from torch_normops._dims import Dims, as_rows, ascending, from_rows, is_several
 from torch_normops._fallback import falls_back
-from torch_normops._library import ops
-from torch_normops.functional._dims import Dims, ascending, is_several, last_dims, moved_last
+from torch_normops._library import direct
+from torch_normops.functional import _script
+from torch_normops.functional._tracing import as_leaf, call_operator, scripted_as
 
 
+@scripted_as(_script.softmax)
 def softmax(
     input: Tensor, dim: Dims | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -19,9 +24,16 @@ def softmax(
     >>> softmax(torch.zeros(2, 1, 2), dim=(0, 2)).flatten()
     tensor([0.2500, 0.2500, 0.2500, 0.2500])
     """
+    if not is_dynamo_compiling():
+        output = direct.softmax(input, dim, dtype)
+        if output is not None:
+            return output
+    if isinstance(input, Proxy):
+        return as_leaf(softmax, input, dim, _stacklevel, dtype)
     return _softmax("softmax", input, dim, _stacklevel, dtype)
 
 
+@scripted_as(_script.log_softmax)
 def log_softmax(
     input: Tensor, dim: Dims | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -30,6 +42,12 @@ def log_softmax(
     >>> log_softmax(torch.zeros(65536, dtype=torch.float16), dim=0)[0]
     tensor(-11.0938, dtype=torch.float16)
     """
+    if not is_dynamo_compiling():
+        output = direct.log_softmax(input, dim, dtype)
+        if output is not None:
+            return output
+    if isinstance(input, Proxy):
+        return as_leaf(log_softmax, input, dim, _stacklevel, dtype)
     return _softmax("log_softmax", input, dim, _stacklevel, dtype)
 
 
@@ -41,19 +59,17 @@ def _softmax(
             f"Implicit dimension choice for {name} has been deprecated: pass dim.",
             stacklevel=stacklevel,
         )
-        dim = 0 if input.dim() in (0, 1, 3) else 1
+        dim = _script.implicit_softmax_dim(input.dim())
     use_stock = falls_back(name, input, dtype)
     if use_stock and not is_several(dim):
         return getattr(F, name)(input, dim, dtype=dtype)
 
-    op = getattr(ops, name).default
-    axes = [-1] if dim == -1 else ascending(name, dim, input.dim())
     # PyTorch's result is always contiguous.
-    if not use_stock and axes[-1] - axes[0] < len(axes):
-        return op(input.contiguous(), axes, dtype)
-    moved, last = moved_last(input, axes), last_dims(len(axes), input.dim())
+    axes = ascending(name, dim, input.dim())
     if use_stock:
-        output = getattr(F, name)(moved.flatten(last[0]), -1, dtype=dtype).view(moved.shape)
+        rows = getattr(F, name)(as_rows(input, axes), -1, dtype=dtype)
+    elif axes[-1] - axes[0] < len(axes):
+        return call_operator(name, input.contiguous(), axes, dtype)
     else:
-        output = op(moved, last, dtype)
-    return output.movedim(last, axes).contiguous()
+        rows = call_operator(name, as_rows(input, axes), [-1], dtype)
+    return from_rows(rows, input, axes).contiguous()

@@ -1,0 +1,77 @@
+"""The time of one call on a 2x8 tensor, beside PyTorch's: `python -m benchmarks.overhead`.
+
+At this size the arithmetic is nothing, and what is timed is the way to the kernel and back.
+"""
+
+import argparse
+import statistics
+import timeit
+
+import torch
+import torch.nn.functional as F
+
+import torch_normops
+from torch_normops import functional
+
+# Each is timed as written, so that no wrapper is timed along with it.
+CALLS = [
+    "group_norm(x, 2, weight, bias)",
+    "softmax(x, -1)",
+    "softmax(x, dim=0)",
+    "log_softmax(x, -1)",
+    "normalize(x)",
+    "max(x)",
+    "max(x, 1)",
+    "min(x)",
+    "min(x, dim=1, keepdim=True)",
+    "argmax(x)",
+    "argmin(x, 1)",
+    "amax(x)",
+    "amin(x, 1)",
+    "amin(x, axis=1)",
+    "aminmax(x)",
+    "aminmax(x, dim=1)",
+]
+CALLS_PER_ROUND = 500
+
+
+def microseconds(call: str, requires_grad: bool, rounds: int) -> tuple[float, float, float]:
+    """Medians over rounds in which the two take turns: PyTorch's, ours, and the difference."""
+    name = call.partition("(")[0]
+    shapes = {"x": (2, 8), "weight": (8,), "bias": (8,)}
+    tensors = {
+        key: torch.randn(shape, requires_grad=requires_grad) for key, shape in shapes.items()
+    }
+    timers = [
+        timeit.Timer(call, globals={name: getattr(module, name), **tensors})
+        for module in (F if hasattr(F, name) else torch, functional)
+    ]
+    times = [
+        [timer.timeit(CALLS_PER_ROUND) / CALLS_PER_ROUND * 1e6 for timer in timers]
+        for _ in range(rounds)
+    ]
+    return (
+        statistics.median(stock for stock, _ in times),
+        statistics.median(ours for _, ours in times),
+        statistics.median(ours - stock for stock, ours in times),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=41, help=f"of {CALLS_PER_ROUND} calls each")
+    rounds = parser.parse_args().rounds
+    if rounds < 1:
+        parser.error(f"--rounds must be at least 1, but got {rounds}")
+    columns = f"{'PyTorch':>9}{'ours':>7}{'extra':>7}"
+    print(f"{'microseconds':30}{'no gradient':>23}{'requires_grad':>23}\n{'':30}{columns * 2}")
+    with torch_normops.strict():
+        for call in CALLS:
+            cells = (microseconds(call, requires_grad, rounds) for requires_grad in (False, True))
+            print(
+                f"{call:30}" + "".join(" {:8.2f} {:6.2f} {:+6.2f}".format(*cell) for cell in cells)
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""PyTorch's own sample, reference and error inputs, through the drop-ins."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import torch_normops
+from torch_normops import functional
+
+# Importing the database takes seconds.
+pytestmark = [pytest.mark.slow, pytest.mark.fallback]
+
+NAMES = sorted(set(functional.__all__) - {"MinMax", "minmax"})
+# Relative to the largest value of each tensor: the contract's bounds for gradients.
+TOLERANCES = {
+    torch.float64: 1e-12,
+    torch.float32: 1e-5,
+    torch.float16: 2**-9,
+    torch.bfloat16: 2**-6,
+}
+
+
+@pytest.fixture(scope="module")
+def op_db():
+    # The import would otherwise freeze torch.backends' flags for every later test.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
+    return op_db
+
+
+@pytest.fixture(params=NAMES)
+def entries(request, op_db):
+    """Ours, PyTorch's, and the entries for its variants."""
+    name = request.param
+    found = [op for op in op_db if op.name in (name, f"nn.functional.{name}")]
+    assert found
+    return getattr(functional, name), getattr(torch.nn.functional, name, found[0].op), found
+
+
+def has_kernel(sample):
+    is_binary = any(isinstance(arg, torch.Tensor) for arg in sample.args[:1])
+    is_floating = isinstance(sample.input, torch.Tensor) and sample.input.is_floating_point()
+    return (
+        is_floating
+        and not is_binary
+        and sample.kwargs.get("p", 2) == 2
+        and "out" not in sample.kwargs
+    )
+
+
+def evaluate(function, args, kwargs):
+    """The results, and the gradients of a fixed weighted sum of them."""
+    results = function(*args, **kwargs)
+    leaves = [t for t in tree_leaves((args, kwargs)) if getattr(t, "requires_grad", False)]
+    outputs = [y for y in tree_leaves(results) if y.requires_grad]
+    # Exact in every dtype.
+    weights = [(torch.arange(y.numel()) % 7 - 2).view(y.shape).to(y.dtype) for y in outputs]
+    return results, torch.autograd.grad(outputs, leaves, weights) if outputs else ()
+
+
+def in_float64(tensor):
+    return tensor.detach().double().requires_grad_(tensor.requires_grad)
+
+
+def test_samples_with_a_kernel(entries, dtype):
+    ours, stock, variants = entries
+    samples = [s for op in variants for s in op.reference_inputs("cpu", dtype, requires_grad=True)]
+    samples = [sample for sample in samples if has_kernel(sample)]
+    assert samples
+    for sample in samples:
+        args, kwargs = (sample.input, *sample.args), sample.kwargs
+        with torch_normops.strict():
+            results, grads = evaluate(ours, args, kwargs)
+        like = stock(*args, **kwargs)
+        assert type(results) is type(like)
+        assert [y.dtype for y in tree_leaves(results)] == [y.dtype for y in tree_leaves(like)]
+        exact = evaluate(stock, *tree_map_only(torch.Tensor, in_float64, (args, kwargs)))
+        for got, wanted in zip(tree_leaves((results, grads)), tree_leaves(exact), strict=True):
+            finite = wanted[wanted.isfinite()].abs()
+            scale = max(1, finite.max().item()) if finite.numel() else 1
+            bound = TOLERANCES[dtype] * scale if got.is_floating_point() else 0
+            torch.testing.assert_close(
+                got.to(wanted.dtype),
+                wanted,
+                rtol=0,
+                atol=bound,
+                equal_nan=True,
+                msg=lambda message, sample=sample: f"{sample.summary()}\n{message}",
+            )
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.int32, torch.bool, torch.complex64], ids=str)
+def test_samples_of_every_kind_act_as_in_pytorch(entries, kind):
+    ours, stock, variants = entries
+    for op in (op for op in variants if op.supports_dtype(kind, "cpu")):
+        for sample in op.sample_inputs("cpu", kind, requires_grad=kind.is_floating_point):
+            args, kwargs = (sample.input, *sample.args), sample.kwargs
+            if kind == torch.float32 and has_kernel(sample):
+                continue
+            torch.testing.assert_close(evaluate(ours, args, kwargs), evaluate(stock, args, kwargs))
+
+
+def test_error_inputs(entries):
+    ours, _, variants = entries
+    errors = [e for op in variants if op.error_inputs_func for e in op.error_inputs("cpu")]
+    for error in errors:
+        sample = error.sample_input
+        if getattr(sample.input, "ndim", 0) > 64:  # PyTorch's limit, which the kernels do not have
+            assert all(y.numel() == 1 for y in tree_leaves(ours(sample.input, **sample.kwargs)))
+            continue
+        strictness = torch_normops.strict() if has_kernel(sample) else contextlib.nullcontext()
+        with pytest.raises(error.error_type) as failure, strictness:
+            ours(sample.input, *sample.args, **sample.kwargs)
+        assert "no kernel" not in str(failure.value)

@@ -1,0 +1,57 @@
+"""The strides that PyTorch's functions return, in a form that every tracer and vmap can follow.
+
+An operator keeps a dense input's strides, so it is the input that these lay out.
+"""
+
+import torch
+from torch import Tensor
+
+
+def surely(condition: bool) -> bool:
+    """False also if the condition is on a size that is not known until the graph runs."""
+    if torch.jit.is_scripting():  # type: ignore[attr-defined]
+        return condition
+    return _is_known_true(condition)
+
+
+def _is_known_true(condition: bool) -> bool:
+    if isinstance(condition, Tensor):  # under torch.jit.trace
+        return False
+    if torch.compiler.is_dynamo_compiling() or isinstance(condition, torch.SymBool):
+        # Imported late, since it brings in SymPy.
+        from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+        return guard_or_false(condition)
+    return condition
+
+
+def has_gaps(input: Tensor) -> bool:
+    """Whether it spans more memory than it has elements, or less, as an expanded tensor does."""
+    span = 1
+    for dim in range(input.dim()):
+        span = span + (input.size(dim) - 1) * input.stride(dim)
+    return surely(span != input.numel())
+
+
+def is_channels_last(input: Tensor) -> bool:
+    """Whether the strides are in the order of one of PyTorch's two channels-last formats."""
+    if input.dim() != 4 and input.dim() != 5:
+        return False
+    strides = input.stride()
+    ordered = surely(strides[1] > 0) and surely(strides[1] < strides[-1])
+    for dim in range(3, input.dim()):
+        ordered = ordered and surely(strides[dim] <= strides[dim - 1])
+    return ordered and surely(strides[2] <= strides[0])
+
+
+def in_nearest_format(input: Tensor) -> Tensor:
+    """Contiguous or channels-last, as ``F.group_norm`` chooses."""
+    if is_channels_last(input):
+        # vmap refuses memory_format=torch.channels_last.
+        return input.movedim(1, -1).contiguous().movedim(-1, 1)
+    return input.contiguous()
+
+
+def without_gaps(input: Tensor) -> Tensor:
+    """Dense, with its dims in the same order in memory, like the result of ``F.normalize``."""
+    return input.clone() if has_gaps(input) else input

@@ -1,0 +1,35 @@
+"""What the drop-ins do for tracers that cannot take an operator as it is."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch.fx import Proxy
+
+from torch_normops._decompositions import DECOMPOSITIONS
+from torch_normops._library import ops
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def call_operator(name: str, *args: Any) -> Any:
+    """ONNX has no way to say our operators, so its exporters get their decompositions."""
+    is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if is_traced and torch.onnx.is_in_onnx_export():
+        return DECOMPOSITIONS[name](*args)
+    return getattr(ops, name).default(*args)
+
+
+def as_leaf(function: Callable[..., Any], input: Proxy, *args: Any, **kwargs: Any) -> Any:
+    """``torch.fx.symbolic_trace`` knows no dtypes or ranks, so it records the drop-in itself."""
+    return input.tracer.create_proxy("call_function", function, (input, *args), kwargs)
+
+
+def scripted_as(substitute: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Has ``torch.jit.script`` compile ``substitute`` in place of the decorated function."""
+
+    def decorate(function: Function) -> Function:
+        function.__prepare_scriptable__ = lambda: substitute  # type: ignore[attr-defined]
+        return function
+
+    return decorate
