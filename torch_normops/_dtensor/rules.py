@@ -95,9 +95,12 @@ RULES: dict[str, Callable[[Arguments], Sharding]] = {
     "amin": _reduction(1),
     "_max": _reduction(1),
     "_min": _reduction(1),
+    "_argmax": _reduction(1),
+    "_argmin": _reduction(1),
     "aminmax": _reduction(2),
     "reduce_max": _reduction(2),
     "reduce_min": _reduction(2),
     "reduce_minmax": _reduction(4),
     "stateless_truncated_normal": _truncated_normal,
+    "_truncated_normal_streams": _truncated_normal,
 }

@@ -1,0 +1,238 @@
+"""What each rank runs for test_distributed.py. All ranks start from the same random seed."""
+
+import copy
+import itertools
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import largest_allocation, ops
+from switching import calls, ours, small_network
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import (
+    DeviceMesh,
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+)
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+import torch_normops
+from torch_normops import functional
+from torch_normops.random import key_counter, truncated_normal, truncated_normal_
+
+SEED = (3, 4)
+# Uneven on every mesh; with three ranks, the last has no sample at all.
+SHAPE = (2, 24, 5)
+# Each call, and the dims that may be sharded without communication.
+CALLS = [
+    (lambda x, w, b: ops.group_norm(x, 12, w, b, 1e-5, "silu"), {0, 1}),
+    (lambda x, w, b: ops.group_norm(x, 1, None, b), {0}),
+    (lambda x, w, b: ops.softmax(x, [-1]), {0, 1}),
+    (lambda x, w, b: ops.softmax(x, [1]), {0, 2}),
+    (lambda x, w, b: ops.log_softmax(x, [0, 1]), {2}),
+    (lambda x, w, b: ops.l2_normalize(x, [-1, 0], 0.1), {1}),
+    (lambda x, w, b: ops.l2_normalize(x), set()),
+    (lambda x, w, b: ops.reduce_max(x, [1]), {0, 2}),
+    (lambda x, w, b: ops.reduce_min(x, [2, 0], True), {1}),
+    (lambda x, w, b: ops.reduce_minmax(x, [0]), {1, 2}),
+    (lambda x, w, b: ops.amax(x, [1]), {0, 2}),
+    (lambda x, w, b: ops.amin(x, [-1], True), {0, 1}),
+    (lambda x, w, b: ops.aminmax(x, [0, 1]), {2}),
+    (lambda x, w, b: (functional.max(x), functional.min(x)), set()),
+    (lambda x, w, b: (functional.normalize(x, dim=2), functional.argmax(x, 2)), {0, 1}),
+]
+
+
+def collectives(counts):
+    return [name for name in counts if "c10d" in name or name.startswith("gloo:")]
+
+
+def layouts(mesh, rank):
+    choices = [Replicate(), *map(Shard, range(rank))]
+    return itertools.combinations_with_replacement(choices, mesh.ndim)
+
+
+def spread(tensor, mesh, placements=None):
+    return distribute_tensor(tensor.detach().clone(), mesh, placements, src_data_rank=None)
+
+
+def whole(results):
+    return [result.full_tensor() for result in tree_leaves(results)]
+
+
+def with_gradients(call, *arguments):
+    arguments = [argument.requires_grad_() for argument in arguments]
+    results = tree_leaves(call(*arguments))
+    outputs = [result for result in results if result.requires_grad]
+    grads = torch.autograd.grad(
+        outputs, arguments, [output.detach().cos() for output in outputs], allow_unused=True
+    )
+    return results + [grad for grad in grads if grad is not None]
+
+
+def operands():
+    # Rounded, so that there are ties, also between shards.
+    return [torch.randn(shape).double().round(decimals=1) for shape in (SHAPE, 24, 24)]
+
+
+def operators_and_gradients(mesh):
+    x, weight, bias = operands()
+    for index, (call, free_dims) in enumerate(CALLS):
+        expected = with_gradients(call, x, weight, bias)
+        for placements in layouts(mesh, x.dim()):
+            arguments = spread(x, mesh, placements), spread(weight, mesh), spread(bias, mesh)
+            with calls() as counts:
+                results = with_gradients(call, *arguments)
+            case = f"call {index} on {placements}"
+            assert_close(whole(results), expected, msg=lambda text, case=case: f"{case}: {text}")
+            is_free = {p.dim for p in placements if p.is_shard()} <= free_dims
+            assert is_free != bool(collectives(counts)), case
+
+
+def partial_and_strided_input(mesh):
+    x, weight, bias = operands()
+    share = x / mesh.size() + (mesh.get_rank() - (mesh.size() - 1) / 2)
+    partial = DTensor.from_local(share, mesh, [Partial()] * mesh.ndim)
+    strided = spread(x, mesh, [_StridedShard(1, split_factor=2), Shard(1)][: mesh.ndim])
+    for call, _ in CALLS[:7]:
+        for input in (partial, strided):
+            results = call(input, spread(weight, mesh, [Shard(0)] * mesh.ndim), spread(bias, mesh))
+            assert_close(whole(results), tree_leaves(call(x, weight, bias)))
+    with pytest.raises(RuntimeError, match="input must not be Partial"):
+        ops.group_norm_(partial, 2)
+
+
+def in_place_group_norm(mesh):
+    x, weight, _ = operands()
+    for placements in layouts(mesh, x.dim()):
+        input = spread(x, mesh, placements)
+        with calls() as counts:
+            statistics = ops.group_norm_(input, 12, spread(weight, mesh))
+        assert input.placements == placements
+        assert_close(whole([input, statistics]), ops.group_norm(x, 12, weight))
+        assert bool(collectives(counts)) == (Shard(2) in placements)
+
+
+def bad_arguments(mesh):
+    x, weight, _ = operands()
+    input = spread(x, mesh, [Shard(1)] * mesh.ndim)
+    with pytest.raises(RuntimeError, match="divide the 24 channels"):
+        ops.group_norm(input, 5)
+    with pytest.raises(IndexError, match="dim must be in"):
+        ops.amax(input, [3])
+    with pytest.raises(RuntimeError, match="weight must be a DTensor"):
+        ops.group_norm(input, 12, weight)
+    with implicit_replication():
+        assert_close(whole(ops.group_norm(input, 12, weight)), ops.group_norm(x, 12, weight))
+
+
+def seeded_fill(mesh):
+    strided = [_StridedShard(0, split_factor=2), Shard(0)][: mesh.ndim]
+    pending = [[Partial(op), Shard(1)][: mesh.ndim] for op in ("sum", "max")]
+    for shape in [(2, 7), (13, 5, 3), (701, 1001), (2, 600_001)]:
+        expected = truncated_normal(shape, SEED, 1.0, 0.5, dtype=torch.bfloat16)
+        for placements in [*layouts(mesh, len(shape)), strided, *pending]:
+            tensor = torch.nn.Parameter(spread(torch.ones_like(expected), mesh, placements))
+            with calls() as counts:
+                truncated_normal_(tensor, 1.0, 0.5, seed=SEED)
+            assert not collectives(counts)
+            assert torch.equal(tensor.full_tensor(), expected), (shape, placements)
+    key, counter = (spread(words, mesh) for words in key_counter(SEED))
+    values = ops.stateless_truncated_normal([9], key, counter)
+    assert torch.equal(values.full_tensor(), truncated_normal([9], SEED))
+
+
+def unseeded_fill(mesh):
+    expected = truncated_normal_(torch.empty(7, 5), generator=torch.Generator().manual_seed(0))
+    for placements in layouts(mesh, 2):
+        torch.manual_seed(dist.get_rank())
+        tensor = truncated_normal_(spread(torch.empty(7, 5), mesh, placements))
+        assert torch.equal(tensor.to_local(), spread(expected, mesh, placements).to_local())
+        assert truncated_normal_(tensor.to("meta")).is_meta
+
+
+def memory_of_a_fill(mesh):
+    for dim in (0, 1):
+        tensor = torch.distributed.tensor.empty(
+            4096, 4096, device_mesh=mesh, placements=[Shard(dim)] * mesh.ndim
+        )
+        largest = largest_allocation(lambda tensor=tensor: truncated_normal_(tensor, seed=SEED))
+        assert largest <= tensor.to_local().nbytes / 16
+
+
+def ranks_outside_the_mesh(mesh):
+    part = DeviceMesh("cpu", list(range(1, mesh.size())))
+    tensor = truncated_normal_(spread(torch.empty(5, 3), part, [Shard(0)]), seed=SEED)
+    result = ops.softmax(tensor, [0])
+    assert result.shape == (5, 3)
+    if dist.get_rank() > 0:
+        assert_close(result.full_tensor(), truncated_normal([5, 3], SEED).softmax(0))
+
+
+def compiled_operators(mesh):
+    x, weight, bias = operands()
+    for call, _ in (CALLS[0], CALLS[3]):
+        compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
+        arguments = (
+            spread(x, mesh, [Shard(1)] * mesh.ndim),
+            spread(weight, mesh),
+            spread(bias, mesh),
+        )
+        results = with_gradients(compiled, *arguments)
+        assert_close(whole(results), with_gradients(call, x, weight, bias))
+
+
+def losses_of(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    data = torch.Generator().manual_seed(dist.get_rank())
+    losses = []
+    for _ in range(5):
+        x = torch.randn(2, 3, 4, 4, generator=data, dtype=torch.float64)
+        optimizer.zero_grad()
+        losses.append(torch.nn.functional.nll_loss(model(x), x.argmax(1)))
+        losses[-1].backward()
+        optimizer.step()
+    return losses
+
+
+def assert_trains_as_stock(wrap, fused_norms):
+    original = small_network().double()
+    stock = wrap(copy.deepcopy(original))
+    expected = losses_of(stock)
+    early = copy.deepcopy(original)
+    torch_normops.patch(early)
+    for model in (wrap(early), wrap(original)):
+        assert len(torch_normops.patch(model).fused) == fused_norms
+        with calls() as counts:
+            assert_close(losses_of(model), expected, rtol=1e-12, atol=0)
+        assert ours(counts)["_group_norm_backward"] == 3 * len(expected)
+        assert counts["aten::silu"] + counts["aten::gelu"] == (2 - fused_norms) * len(expected)
+        torch_normops.unpatch(model)
+        with calls() as counts:
+            assert all(map(math.isfinite, torch.stack(losses_of(model)).tolist()))
+        assert not ours(counts)
+
+
+def ddp(mesh):
+    assert_trains_as_stock(torch.nn.parallel.DistributedDataParallel, fused_norms=2)
+
+
+def fsdp2(mesh):
+    def shard(*names):
+        def wrap(model):
+            for name in names:
+                fully_shard(model.get_submodule(name), mesh=mesh)
+            return model
+
+        return wrap
+
+    assert_trains_as_stock(shard("3", ""), fused_norms=2)
+    # A norm that is a unit of its own gathers its parameters in hooks.
+    assert_trains_as_stock(shard("1", ""), fused_norms=1)

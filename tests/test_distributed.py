@@ -1,0 +1,93 @@
+"""DTensor, DDP and FSDP2, on real processes that talk through gloo on the loopback interface."""
+
+import math
+import multiprocessing
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import torch_normops
+
+MESHES = [(2,), (3,), (2, 2)]
+CASES = {
+    "operators_and_gradients": [(3,), (2, 2)],
+    "partial_and_strided_input": [(2,), (2, 2)],
+    "in_place_group_norm": [(3,), (2, 2)],
+    "bad_arguments": [(2,)],
+    "seeded_fill": [(1,), *MESHES],
+    "unseeded_fill": MESHES,
+    "memory_of_a_fill": [(2,)],
+    "ranks_outside_the_mesh": [(3,)],
+    "compiled_operators": [(2,)],
+    "ddp": [(2,)],
+    "fsdp2": [(2,), (2, 2)],
+}
+# Imported once, by the process that the ranks are forked from.
+PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.testing._comparison"]
+
+
+def run_rank(rank, shape, store, check):
+    import distributed_checks
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=math.prod(shape))
+    names = ("outer", "inner")[: len(shape)]
+    with torch_normops.strict():
+        getattr(distributed_checks, check)(
+            dist.init_device_mesh("cpu", shape, mesh_dim_names=names)
+        )
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("check", "shape"), [(check, shape) for check in CASES for shape in CASES[check]], ids=str
+)
+def test_on_every_rank(check, shape, tmp_path):
+    multiprocessing.set_forkserver_preload(PRELOADED)
+    arguments = shape, tmp_path / "store", check
+    torch.multiprocessing.start_processes(
+        run_rank, arguments, math.prod(shape), start_method="forkserver"
+    )
+
+
+def test_every_operator_on_tensors_has_a_rule():
+    from torch_normops._dtensor.rules import RULES
+
+    schemas = [s for s in torch._C._jit_get_all_schemas() if s.name.startswith("normops::")]
+    on_tensors = [s for s in schemas if any("Tensor" in str(a.type) for a in s.arguments)]
+    assert {schema.name.removeprefix("normops::") for schema in on_tensors} == set(RULES)
+
+
+REGISTERED = """
+import torch
+from torch.distributed.tensor import DTensor
+assert "normops" in torch.compiler.list_backends()
+assert torch.ops.normops.softmax.default in DTensor._op_dispatcher._custom_op_handlers
+assert "torch_normops" not in repr(sys.modules["torch._dynamo"].__spec__.loader)
+"""
+STAYS_LIGHT = """
+import torch_normops
+assert not {"torch._dynamo", "torch._inductor", "torch.distributed.tensor"} & set(sys.modules)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "imports",
+    [STAYS_LIGHT, "import torch._dynamo, torch.distributed.tensor, torch_normops"],
+    ids=["ours first", "ours last"],
+)
+def test_importing_the_package_is_enough(imports):
+    home = Path(torch_normops.__file__).parents[1]
+    subprocess.run(
+        [sys.executable, "-c", f"import sys\n{imports}{REGISTERED}"], cwd=home, check=True
+    )
