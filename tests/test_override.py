@@ -113,15 +113,17 @@ def test_other_threads_are_left_alone():
 
 
 @pytest.mark.fallback
-@pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "hooks", "reentrant"])
-def test_gradients_also_under_activation_checkpointing(reentrant):
+@pytest.mark.parametrize("how", ["plain", "checkpointed", "reentrant", "compiled and checkpointed"])
+def test_gradients_also_under_activation_checkpointing(how):
     # Without a bias, both GroupNorms save tensors of the same shapes but of different meaning.
     model = small_network().double()
     model[1].bias = None
     x = torch.randn(2, 3, 4, 4, dtype=torch.float64, requires_grad=True)
     (expected,) = torch.autograd.grad(model(x).square().sum(), x)
+    if how.startswith("compiled"):
+        model = torch.compile(model, backend="eager", fullgraph=True)
     with override():
-        y = model(x) if reentrant is None else checkpoint(model, x, use_reentrant=reentrant)
+        y = model(x) if how == "plain" else checkpoint(model, x, use_reentrant=how == "reentrant")
         y.square().sum().backward()
     assert_close(x.grad, expected)
 

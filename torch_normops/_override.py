@@ -51,10 +51,14 @@ def _why_stock(types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any
         return "NumPy's names for the input"
     # Activation checkpointing repeats the forward pass during backward, where no mode is active.
     # It would then hand the tensors that PyTorch's op saves to the gradient formula of ours.
-    if not torch.compiler.is_compiling() and _has_saved_tensor_hooks():
+    if _has_saved_tensor_hooks():
         return "calls under saved-tensor hooks, such as activation checkpointing's"
     return None
 
 
 def _has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # also in tracing
+
+
+# All that torch.compiler.assume_constant_result does, besides importing Dynamo.
+_has_saved_tensor_hooks._dynamo_marked_constant = True  # type: ignore[attr-defined]
