@@ -42,7 +42,7 @@ _BLOCKS = (
     _Block("diffusers.*.vae.Encoder", ("37097bb1f42306a0",)),
     _Block("diffusers.*.vae.Decoder", ("57547dd361b1a25e", "5a6b161d9001eafd")),
     _Block("diffusers.*.UNet2DModel", ("f144a1ffaa7eac71",)),
-    _Block("diffusers.*.UNet2DConditionModel", ("b237b1fc716d2ce2", "5de9eaba9c4254cc")),
+    _Block("diffusers.*.UNet2DConditionModel", ("611ac5eeffb84022", "5de9eaba9c4254cc")),
     _Block(
         "diffusers.*.ResnetBlock2D",
         ("be9b07c3d210e22f", "c494b82739113fa4"),
@@ -55,6 +55,10 @@ _BLOCKS = (
         activation="activation",
         norms=lambda block: ("layer_norm",),
     ),
+)
+_DECORATORS = (
+    "4bf86511b4664fd9",  # diffusers' apply_lora_scale
+    "db18411da3b7098e",  # what transformers' GradientCheckpointingLayer puts on each subclass
 )
 
 
@@ -70,7 +74,7 @@ def neighbours(module: nn.Module) -> list[tuple[Any, Any]]:
 def fusing_forward(cls: type[nn.Module]) -> Callable[..., Any] | None:
     """None unless the class is a known version of a block."""
     block = _find_block(cls)
-    if block is None or fingerprint(cls.forward) not in block.fingerprints:
+    if block is None or fingerprint(_undecorated(cls.forward)) not in block.fingerprints:
         return None
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -82,21 +86,22 @@ def fusing_forward(cls: type[nn.Module]) -> Callable[..., Any] | None:
 
 @functools.cache
 def fingerprint(function: Any) -> str | None:
-    """A hash of the statements in a function and in those that it wraps. None without source."""
-    statements = []
-    while function is not None:
-        try:
-            source = textwrap.dedent(inspect.getsource(function.__code__))
-            definition = ast.parse(source).body[0]
-        except (AttributeError, OSError, SyntaxError):
-            return None
-        if not isinstance(definition, ast.FunctionDef):
-            return None
-        body = definition.body[1:] if ast.get_docstring(definition) else definition.body
-        # The text, since the syntax tree differs between releases of Python.
-        statements += [ast.get_source_segment(source, statement) or "" for statement in body]
-        function = getattr(function, "__wrapped__", None)
-    return hashlib.sha256("\n".join(statements).encode()).hexdigest()[:16]
+    """A hash of the function's own statements, or None without its source."""
+    try:
+        source = textwrap.dedent(inspect.getsource(function.__code__))
+        definition = ast.parse(source).body[0]
+    except (AttributeError, OSError, SyntaxError):
+        return None
+    if not isinstance(definition, ast.FunctionDef):
+        return None
+    body = definition.body[1:] if ast.get_docstring(definition) else definition.body
+    # The text, since the syntax tree differs between releases of Python.
+    text = "\n".join(ast.get_source_segment(source, statement) or "" for statement in body)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _undecorated(forward: Callable[..., Any]) -> Any:
+    return inspect.unwrap(forward, stop=lambda outer: fingerprint(outer) not in _DECORATORS)
 
 
 def _find_block(cls: type[nn.Module]) -> _Block | None:
@@ -114,6 +119,10 @@ class _PendingNorm:
 
 class _FusingView:
     """The block as its ``forward`` sees it for one call."""
+
+    # transformers checkpoints in the decorator that is `type(self).forward`. That must stay the one
+    # on our subclass.
+    forward = None
 
     def __init__(self, block: nn.Module, norms: tuple[str, ...], activation: str) -> None:
         self._block = block

@@ -70,8 +70,9 @@ def _replace_core(
     cls: type[Module], replace: Callable[[type[Module]], type[Module]]
 ) -> type[Module]:
     """FSDP2 and parametrizations swap classes too, and count on theirs staying the outermost."""
-    is_wrapper = cls.__module__.startswith(("torch.distributed.", "torch.nn.utils.parametrize"))
-    if not is_wrapper or "forward" in vars(cls):
+    if not cls.__module__.startswith(("torch.distributed.", "torch.nn.utils.parametrize")):
         return replace(cls)
     *mixins, core = cls.__bases__
-    return type(cls.__name__, (*mixins, _replace_core(core, replace)), dict(vars(cls)))
+    # A forward there comes from the old core's __init_subclass__, and would lead back to it.
+    members = {name: member for name, member in vars(cls).items() if name != "forward"}
+    return type(cls.__name__, (*mixins, _replace_core(core, replace)), members)
