@@ -24,3 +24,4 @@ __all__ = [
 ]
 
 _import_after("torch.distributed.tensor", "torch_normops._dtensor.dispatch")
+_import_after("torch._dynamo", "torch_normops._backend")

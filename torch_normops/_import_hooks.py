@@ -9,24 +9,20 @@ from types import ModuleType
 from typing import Any
 
 
-def when_imported(name: str, callback: Callable[[], object]) -> None:
-    """Calls ``callback`` once the module has been executed, which may be now."""
-    if name in sys.modules:
-        callback()
-    else:
-        sys.meta_path.insert(0, _Watcher(name, callback))
-
-
 def import_after(name: str, follower: str) -> None:
-    when_imported(name, lambda: importlib.import_module(follower))
+    """Imports ``follower`` once the module ``name`` has been executed, which may be now."""
+    if name in sys.modules:
+        importlib.import_module(follower)
+    else:
+        sys.meta_path.insert(0, _Watcher(name, follower))
 
 
 class _Watcher:
     """A finder that leaves the finding to those after it, and wraps the loader that they give."""
 
-    def __init__(self, name: str, callback: Callable[[], object]) -> None:
+    def __init__(self, name: str, follower: str) -> None:
         self._name = name
-        self._callback = callback
+        self._follower = follower
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -43,7 +39,7 @@ class _Watcher:
     def _finish(self) -> None:
         # Not in place: another thread may be walking the list, and would miss a finder.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        self._callback()
+        importlib.import_module(self._follower)
 
 
 class _NotifyingLoader(Loader):
