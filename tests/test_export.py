@@ -7,9 +7,9 @@ import sys
 
 import pytest
 import torch
+from calls import ALL_CALLS
 from networks import Everything, assert_same, images, values_and_gradients
 from support import channels_last, ops, views_like
-from test_autograd import ALL_CALLS
 
 from torch_normops import export
 

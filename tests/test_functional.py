@@ -108,12 +108,17 @@ def test_other_threads_run_during_a_kernel():
         while not done.wait(1e-4):
             ticks.append(None)
 
+    def ticks_during_a_call():
+        before = len(ticks)
+        output = functional.softmax(x, 0)  # freeing it would let go of the GIL too
+        return len(ticks) - before, output
+
     # With so long an interval, the other thread runs only when this one lets go of the GIL.
     interval, thread = sys.getswitchinterval(), threading.Thread(target=tick)
     sys.setswitchinterval(1000)
     try:
         thread.start()
-        ticked = any(functional.softmax(x, 0) is not None and ticks for _ in range(200))
+        ticked = any(ticks_during_a_call()[0] for _ in range(200))
     finally:
         sys.setswitchinterval(interval)
         done.set()

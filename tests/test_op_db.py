@@ -30,13 +30,15 @@ def op_db():
     return op_db
 
 
-@pytest.fixture(params=NAMES)
-def entries(request, op_db):
-    """Ours, PyTorch's, and the entries for its variants."""
-    name = request.param
-    found = [op for op in op_db if op.name in (name, f"nn.functional.{name}")]
-    assert found
-    return getattr(functional, name), getattr(torch.nn.functional, name, found[0].op), found
+@pytest.fixture(scope="module")
+def entries(op_db):
+    """For each name: ours, PyTorch's, and the database's entries for its variants."""
+    table = {}
+    for name in NAMES:
+        variants = [op for op in op_db if op.name in (name, f"nn.functional.{name}")]
+        stock = getattr(torch.nn.functional, name, variants[0].op)
+        table[name] = getattr(functional, name), stock, variants
+    return table
 
 
 def has_kernel(sample):
@@ -64,8 +66,9 @@ def in_float64(tensor):
     return tensor.detach().double().requires_grad_(tensor.requires_grad)
 
 
-def test_samples_with_a_kernel(entries, dtype):
-    ours, stock, variants = entries
+@pytest.mark.parametrize("name", NAMES)
+def test_samples_with_a_kernel(entries, name, dtype):
+    ours, stock, variants = entries[name]
     samples = [s for op in variants for s in op.reference_inputs("cpu", dtype, requires_grad=True)]
     samples = [sample for sample in samples if has_kernel(sample)]
     assert samples
@@ -92,20 +95,31 @@ def test_samples_with_a_kernel(entries, dtype):
 
 
 @pytest.mark.parametrize("kind", [torch.float32, torch.int32, torch.bool, torch.complex64], ids=str)
-def test_samples_of_every_kind_act_as_in_pytorch(entries, kind):
-    ours, stock, variants = entries
-    for op in (op for op in variants if op.supports_dtype(kind, "cpu")):
-        for sample in op.sample_inputs("cpu", kind, requires_grad=kind.is_floating_point):
-            args, kwargs = (sample.input, *sample.args), sample.kwargs
-            if kind == torch.float32 and has_kernel(sample):
-                continue
-            torch.testing.assert_close(evaluate(ours, args, kwargs), evaluate(stock, args, kwargs))
+@pytest.mark.filterwarnings("ignore:Casting complex values")
+def test_samples_without_a_kernel(entries, kind):
+    cases = [
+        (ours, stock, (sample.input, *sample.args), sample.kwargs)
+        for ours, stock, variants in entries.values()
+        for op in variants
+        if op.supports_dtype(kind, "cpu")
+        for sample in op.sample_inputs("cpu", kind, requires_grad=kind.is_floating_point)
+        if not has_kernel(sample)
+    ]
+    assert cases
+    for ours, stock, *arguments in cases:
+        torch.testing.assert_close(evaluate(ours, *arguments), evaluate(stock, *arguments))
 
 
 def test_error_inputs(entries):
-    ours, _, variants = entries
-    errors = [e for op in variants if op.error_inputs_func for e in op.error_inputs("cpu")]
-    for error in errors:
+    cases = [
+        (ours, error)
+        for ours, _, variants in entries.values()
+        for op in variants
+        if op.error_inputs_func
+        for error in op.error_inputs("cpu")
+    ]
+    assert cases
+    for ours, error in cases:
         sample = error.sample_input
         if getattr(sample.input, "ndim", 0) > 64:  # PyTorch's limit, which the kernels do not have
             assert all(y.numel() == 1 for y in tree_leaves(ours(sample.input, **sample.kwargs)))

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 import torch
+from calls import ALL_CALLS, PAIRS
 from support import channels_last, ops
-from test_autograd import ALL_CALLS, PAIRS
 from torch.utils._pytree import tree_map
 
 from torch_normops import functional, random
