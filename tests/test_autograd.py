@@ -111,8 +111,8 @@ def test_statistics_of_a_constant_group_have_gradients_without_eps():
 
 
 @pytest.mark.parametrize("dims", [[0], [1], [1, 2]], ids=str)
-def test_gradient_of_both_indexed_ends_takes_one_contiguous_buffer(dims):
-    x = leaf(16, 32, 16)
+def test_gradient_of_both_indexed_ends_takes_one_contiguous_buffer(dims, dtype):
+    x = leaf(16, 32, 16, dtype=dtype)
     low, _, high, _ = ops.reduce_minmax(x, dims)
     with torch.profiler.profile(profile_memory=True) as profile:
         (grad,) = torch.autograd.grad(low.sum() + high.sum(), x)

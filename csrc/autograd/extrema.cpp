@@ -32,18 +32,31 @@ class Reduction {
   }
 
   // The gradient of the input when it all goes to the indexed elements. Both ends share one buffer.
+  // It is for plain tensors, and not itself differentiable.
   Tensor scatter(at::TensorList grads, at::TensorList indices) const {
+    // On the CPU, scatter would make a float32 copy of a 16-bit buffer.
+    const auto as_bits = [](const Tensor& t) {
+      return t.element_size() == 2 ? t.view(at::kShort) : t;
+    };
     Tensor lines;
     for (size_t end = 0; end < grads.size(); ++end) {
-      if (grads[end].defined()) {
-        lines = lines.defined() ? lines : grads[end].new_zeros_symint({outer_, length_, inner_});
-        lines.scatter_add_(1, per_line(indices[end]), per_line(grads[end]));
+      if (!grads[end].defined()) {
+        continue;
       }
+      const Tensor index = per_line(indices[end]);
+      Tensor grad = per_line(grads[end]).resolve_neg();
+      if (lines.defined()) {
+        grad = grad.add(lines.gather(1, index));
+      } else {
+        lines = grad.new_zeros_symint({outer_, length_, inner_});
+      }
+      as_bits(lines).scatter_(1, index, as_bits(grad));
     }
     return from_lines(lines);
   }
 
-  // The same for one end, in pointwise ops, which vmap can batch, DTensor shard and Inductor fuse.
+  // The same for one end, in pointwise ops. They have derivatives, and vmap can batch them, DTensor
+  // shard them and Inductor fuse them.
   Tensor select(const Tensor& grad, const Tensor& indices) const {
     Shape reduced_shape(input_shape_.size(), 1);
     for (const int64_t dim : dims_) {
@@ -96,9 +109,11 @@ class Reduction {
     return nans_tie_ ? equal.logical_or(input.isnan()) : equal;
   }
 
-  // In the compute type, since float16 cannot count past 65504.
+  // In the compute type: float16 cannot count past 65504, and int64 takes a larger copy of the
+  // mask.
   Tensor per_tie(const Tensor& total, const Tensor& ties) const {
-    return total.to(compute_dtype(total.scalar_type())).div(ties.sum(dims_, true));
+    const at::ScalarType dtype = compute_dtype(total.scalar_type());
+    return total.to(dtype).div(ties.sum(dims_, true, dtype));
   }
 
   bool nans_tie_;
@@ -109,6 +124,12 @@ class Reduction {
   DimOrder order_;
   c10::SymInt outer_ = 1, length_ = 1, inner_ = 1;
 };
+
+bool are_plain_constants(at::TensorList tensors) {
+  return std::none_of(tensors.begin(), tensors.end(), [](const Tensor& tensor) {
+    return at::isTensorSubclassLike(tensor) || needs_grad(tensor) || has_tangent(tensor);
+  });
+}
 
 // With indices, the saved tensors are those. Without, they are the input and then the values.
 template <size_t kEnds, bool kIndexed>
@@ -125,7 +146,7 @@ struct ExtremaFormula {
                           std::array<bool, 1> /*wanted*/, const Shape& input_shape,
                           const std::vector<int64_t>& dims, bool nans_tie) {
     const Reduction reduction(input_shape, dims, nans_tie);
-    if (kIndexed && !at::areAnyTensorSubclassLike(grads) && !at::areAnyTensorSubclassLike(saved)) {
+    if (kIndexed && are_plain_constants(grads) && are_plain_constants(saved)) {
       return {reduction.scatter(grads, saved)};
     }
     Tensor total;
