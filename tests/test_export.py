@@ -112,9 +112,13 @@ def run_in_onnx_runtime(path, x):
 
 
 @pytest.mark.slow
-def test_onnx_export_of_the_drop_ins(tmp_path):
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx_export_of_the_drop_ins(tmp_path, dynamo):
     model, path, x = Everything().eval(), tmp_path / "model.onnx", images(7)
-    torch.onnx.export(model, (images(),), path, dynamic_shapes=DYNAMIC_BATCH)
+    if dynamo:
+        torch.onnx.export(model, (images(),), path, dynamic_shapes=DYNAMIC_BATCH)
+    else:
+        torch.onnx.export(model, (images(7),), path, dynamo=False)
     torch.testing.assert_close(run_in_onnx_runtime(path, x), model(x))
 
 

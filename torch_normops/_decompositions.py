@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torch_normops._activations import activate
 from torch_normops._dims import as_rows, ascending, from_rows
-from torch_normops._layout import has_gaps, surely
+from torch_normops._layout import has_gaps, memory_order, surely
 from torch_normops._philox import WORD_MASK, philox
 
 # Drawn for each group of the random stream. That too few are kept has a chance below 1e-24.
@@ -30,7 +30,7 @@ def _like(input: Tensor, result: Tensor, dtype: torch.dtype | None = None) -> Te
     result = result.to(dtype or input.dtype)
     if input.is_contiguous() or has_gaps(input):
         return result.contiguous()
-    order = input.dim_order()
+    order = memory_order(input)
     return result.permute(order).contiguous().movedim(tuple(range(len(order))), order)
 
 

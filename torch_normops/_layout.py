@@ -33,6 +33,12 @@ def has_gaps(input: Tensor) -> bool:
     return surely(span != input.numel())
 
 
+def memory_order(input: Tensor) -> tuple[int, ...]:
+    """The dims from the outermost to the innermost. ``Tensor.dim_order`` fails under jit.trace."""
+    strides, dims = input.stride(), range(input.dim())
+    return tuple(sorted(dims, key=lambda dim: sum(surely(s > strides[dim]) for s in strides)))
+
+
 def is_channels_last(input: Tensor) -> bool:
     """Whether the strides are in the order of one of PyTorch's two channels-last formats."""
     if input.dim() != 4 and input.dim() != 5:

@@ -70,9 +70,9 @@ auto reduce(const Tensor& input, const DimList& dims, bool keepdim) {
   return handle<Op>().call(input, dims.or_all(), keepdim);
 }
 
-template <class Op, PyTypeObject*& kType>
+template <class Op, PyTypeObject** kType>
 auto reduce_to_record(const Tensor& input, const DimList& dims, bool keepdim) {
-  return Record<decltype(reduce<Op>(input, dims, keepdim))>{kType,
+  return Record<decltype(reduce<Op>(input, dims, keepdim))>{*kType,
                                                             reduce<Op>(input, dims, keepdim)};
 }
 
@@ -81,7 +81,7 @@ PyMethodDef reduction() noexcept {
   return method<reduce<Op>>(Op::kName);
 }
 
-template <class Op, PyTypeObject*& kType>
+template <class Op, PyTypeObject** kType>
 PyMethodDef reduction_to_record() noexcept {
   return method<reduce_to_record<Op, kType>>(Op::kName);
 }
@@ -98,10 +98,10 @@ PyMethodDef methods[] = {
     reduction<ops::ExtremeWithTiedNans<Ends::Max>>(),
     reduction<ops::ExtremeIndex<Ends::Min>>(),
     reduction<ops::ExtremeIndex<Ends::Max>>(),
-    reduction_to_record<ops::Extrema<Ends::Min, true>, min_type>(),
-    reduction_to_record<ops::Extrema<Ends::Max, true>, max_type>(),
-    reduction_to_record<ops::Extrema<Ends::Both, false>, aminmax_type>(),
-    reduction_to_record<ops::Extrema<Ends::Both, true>, plain_tuple>(),
+    reduction_to_record<ops::Extrema<Ends::Min, true>, &min_type>(),
+    reduction_to_record<ops::Extrema<Ends::Max, true>, &max_type>(),
+    reduction_to_record<ops::Extrema<Ends::Both, false>, &aminmax_type>(),
+    reduction_to_record<ops::Extrema<Ends::Both, true>, &plain_tuple>(),
     {},
 };
 
