@@ -13,13 +13,28 @@ struct Gate {
   V value, slope;
 };
 
+// For float32 vectors, whose speed the exponential sets. What it costs is in the far tail: there
+// the relative error is 1e-7 |z|, which is what rounding z itself does.
+template <class V>
+inline constexpr bool kHasQuickSigmoid = kIsFloat32<V> && !std::is_floating_point_v<V>;
+
+template <class V>
+NORMOPS_INLINE V reciprocal_sigmoid(V z) {
+  return vector_exp2(z * splat<V>(-1.4426950408889634)) + 1;
+}
+
 template <class V>
 NORMOPS_INLINE Gate<V> sigmoid_gate(V z) {
   const V one = splat<V>(1);
-  const V decay = exp_nonpositive(-magnitude(z));
-  const V upper = one / (one + decay);
-  const V lower = decay * upper;
-  return {z < V{} ? lower : upper, lower * upper};
+  if constexpr (kHasQuickSigmoid<V>) {
+    const V value = one / reciprocal_sigmoid(z);
+    return {value, multiply_add(-value, value, value)};
+  } else {
+    const V decay = exp_nonpositive(-magnitude(z));
+    const V upper = one / (one + decay);
+    const V lower = decay * upper;
+    return {z < V{} ? lower : upper, lower * upper};
+  }
 }
 
 // The normal distribution function and its density.
@@ -64,6 +79,8 @@ template <Activation kActivation, class V>
 NORMOPS_INLINE V activate(V z) {
   if constexpr (kActivation == Activation::None) {
     return z;
+  } else if constexpr (kActivation == Activation::Silu && kHasQuickSigmoid<V>) {
+    return z / reciprocal_sigmoid(z);
   } else {
     return z * gate<kActivation>(z).value;
   }

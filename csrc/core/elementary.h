@@ -23,8 +23,11 @@ NORMOPS_INLINE V vector_exp_nonpositive(V x) {
   const V bounded = Lanes<V>::kNativeScale ? x : larger(underflow, x);
   const V rounded = multiply_add(bounded, splat<V>(1.4426950408889634), splat<V>(F::kRounder));
   const V n = rounded - F::kRounder;
-  const V r =
-      multiply_add(n, splat<V>(-Ln2<V>::kLow), multiply_add(n, splat<V>(-Ln2<V>::kHigh), bounded));
+  // Fused, the product is exact, and float32's ln 2 happens to be right to 3e-9.
+  const V r = kIsFloat32<V> && Lanes<V>::kFastFma
+                  ? multiply_add(n, splat<V>(-0.6931471805599453), bounded)
+                  : multiply_add(n, splat<V>(-Ln2<V>::kLow),
+                                 multiply_add(n, splat<V>(-Ln2<V>::kHigh), bounded));
   V power;
   if constexpr (kIsFloat32<V>) {
     power = polynomial(r, 1, 0.999999702, 0.499991477, 0.166676387, 0.041898232, 0.0082902601);
@@ -43,13 +46,30 @@ NORMOPS_INLINE V vector_exp_nonpositive(V x) {
   }
 }
 
-// e^x for x <= 0, within 3 ulp, with gradual underflow. Exactly 1 at 0 and 0 at -inf; keeps NaN.
+// e^x for x <= 0, within 7 ulp, with gradual underflow. Exactly 1 at 0 and 0 at -inf; keeps NaN.
 template <class V>
 NORMOPS_INLINE V exp_nonpositive(V x) {
   if constexpr (std::is_floating_point_v<V>) {
     return std::exp(x);  // a GPU has an instruction for most of it
   } else {
     return vector_exp_nonpositive(x);
+  }
+}
+
+// 2^t for a float32 vector, within 3 ulp from 2^-125 to 2^127, and far off only beyond them.
+template <class V>
+NORMOPS_INLINE V vector_exp2(V t) {
+  using F = Format<V>;
+  const auto on_unit_interval = [](V f) NORMOPS_BODY {
+    return polynomial(f, 1, 0.693151312, 0.240164445, 0.0557999274, 0.00901701364, 0.00186713717);
+  };
+  if constexpr (Lanes<V>::kNativeScale) {
+    return Lanes<V>::scale(on_unit_interval(Lanes<V>::fraction(t)), t);
+  } else {
+    const V bounded = smaller(splat<V>(128.5), larger(splat<V>(-125), t));  // 2^128 encodes as inf
+    const V rounded = (bounded - 0.5F) + F::kRounder;
+    const V whole = reinterpret<V>((to_bits(rounded) + F::kBias) << F::kMantissaBits);
+    return on_unit_interval(bounded - (rounded - F::kRounder)) * whole;
   }
 }
 

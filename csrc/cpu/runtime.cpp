@@ -16,7 +16,6 @@ namespace {
 
 // Waking a second thread costs about as much as one thread takes over this many elements.
 constexpr int64_t kElementsPerThread = 16384;
-constexpr int64_t kCacheLine = 64;
 
 // 0 if unknown. sysconf will not do: on AMD it adds up caches that a core cannot reach.
 size_t last_level_cache_bytes() {
@@ -35,22 +34,29 @@ bool should_split_units(const Workload& work) {
   return 8 * (slots - work.units) > slots;
 }
 
+// A thread then starts on what it still has in cache, but chunks must be long enough to prefetch.
+bool applies_backwards(const Workload& work) {
+  constexpr int64_t kLongChunk = 32768;
+  return work.unit_elements / work.chunks >= kLongChunk;
+}
+
 void run_whole_units(const Workload& work, const Phases& phases) {
+  const bool reverses = applies_backwards(work);
   parallel_for(work.units, work.unit_elements, [&](int64_t begin, int64_t end) {
     const Scratch scratch(work.workspace_bytes);
     void* workspace = scratch.as<void>();
-    const auto each_chunk = [&](ChunkPhase phase, int64_t unit) {
-      for (int64_t chunk = 0; phase && chunk < work.chunks; ++chunk) {
-        phase(unit, chunk, workspace);
+    const auto each_chunk = [&](ChunkPhase phase, int64_t unit, bool backwards) {
+      for (int64_t i = 0; phase && i < work.chunks; ++i) {
+        phase(unit, backwards ? work.chunks - 1 - i : i, workspace);
       }
     };
     for (int64_t unit = begin; unit < end; ++unit) {
       if (phases.prepare) {
         phases.prepare(unit, workspace);
       }
-      each_chunk(phases.fold, unit);
+      each_chunk(phases.fold, unit, /*backwards=*/false);
       phases.finish(unit, workspace);
-      each_chunk(phases.apply, unit);
+      each_chunk(phases.apply, unit, reverses);
     }
   });
 }
@@ -80,15 +86,12 @@ void run_split_units(const Workload& work, const Phases& phases) {
   each_unit(phases.prepare);
   each_chunk(phases.fold, /*backwards=*/false);
   each_unit(phases.finish);
-  // Each thread starts on what it still has in cache, if chunks are long enough for prefetching.
-  constexpr int64_t kLongChunk = 32768;
-  each_chunk(phases.apply, /*backwards=*/work.unit_elements / work.chunks >= kLongChunk);
+  each_chunk(phases.apply, applies_backwards(work));
 }
 
 }  // namespace
 
-void parallel_for(int64_t count, int64_t item_elements,
-                  c10::function_ref<void(int64_t, int64_t)> body) {
+void parallel_for(int64_t count, int64_t item_elements, FunctionRef<int64_t, int64_t> body) {
   const int64_t grain = divide_up(kElementsPerThread, std::max<int64_t>(item_elements, 1));
   at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) {
     body(begin, end);
@@ -103,7 +106,12 @@ struct Scratch::Owner {
 };
 
 Scratch::Scratch(size_t bytes) {
-  if (bytes > sizeof small_) {
+#ifdef __SANITIZE_ADDRESS__
+  constexpr size_t kMostOnStack = 0;  // where an overrun would go unseen
+#else
+  constexpr size_t kMostOnStack = sizeof small_;
+#endif
+  if (bytes > kMostOnStack) {
     owner_ = std::make_unique<Owner>(Owner{c10::GetCPUAllocator()->allocate(bytes)});
     data_ = owner_->memory.get();
   }
@@ -112,15 +120,15 @@ Scratch::Scratch(size_t bytes) {
 Scratch::~Scratch() = default;
 
 bool outgrows_cache(size_t bytes) {
-  // A quarter, since the source and other cores' data need room there too.
-  static const size_t limit = last_level_cache_bytes() / 4;
-  return limit > 0 && bytes >= limit;
+  // Other data needs room there too. With 32 MB, streaming lost 50% at 16 MB and won 35% at 32.
+  static const size_t limit = last_level_cache_bytes() / 4 * 3;
+  return limit > 0 && bytes > limit;
 }
 
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr size_t kHugePage = size_t{2} << 20;
-  constexpr size_t kLeast = size_t{32} << 20;  // glibc recycles smaller blocks
+  constexpr size_t kLeast = 2 * kHugePage;  // and so spans at least one
   if (bytes >= kLeast && std::align(kHugePage, kHugePage, data, bytes) != nullptr) {
     madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // only a hint: it may fail
   }

@@ -2,18 +2,19 @@
 // that no torch code is ever built with instructions that the CPU may lack.
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 
+#include "cpu/function_ref.h"
+
 namespace normops::cpu {
+
+inline constexpr int64_t kCacheLine = 64;
 
 // Calls body(begin, end) on ranges that cover [0, count), on as many of PyTorch's threads as
 // `count` items of `item_elements` elements each can keep busy.
-void parallel_for(int64_t count, int64_t item_elements,
-                  c10::function_ref<void(int64_t, int64_t)> body);
+void parallel_for(int64_t count, int64_t item_elements, FunctionRef<int64_t, int64_t> body);
 
 // Uninitialized memory, aligned for any vector: from PyTorch's allocator, or if small the stack.
 class Scratch {
@@ -35,8 +36,8 @@ class Scratch {
   void* data_ = small_;
 };
 
-// Whether a result is so large that it is best written with streaming stores. They save reading
-// each line first, a quarter to a half of the time, but leave nothing in cache for the next op.
+// Whether an op's buffers are so large together that its result is best written with streaming
+// stores. They save reading each line first, but leave nothing in cache for the next op.
 bool outgrows_cache(size_t bytes);
 
 // For a result that is about to be written in full. Fresh memory otherwise takes a page fault
@@ -49,8 +50,8 @@ struct Workload {
   size_t workspace_bytes;  // per unit, shared by its phases
 };
 
-using UnitPhase = c10::function_ref<void(int64_t unit, void* workspace)>;
-using ChunkPhase = c10::function_ref<void(int64_t unit, int64_t chunk, void* workspace)>;
+using UnitPhase = FunctionRef<int64_t /*unit*/, void* /*workspace*/>;
+using ChunkPhase = FunctionRef<int64_t /*unit*/, int64_t /*chunk*/, void* /*workspace*/>;
 
 struct Phases {
   UnitPhase prepare;  // optional

@@ -28,7 +28,7 @@ struct Softmax : MapOp {
     const V maximum = maximum_of(slice, io);
     const V shift = finite_shift(maximum);
     const auto absorb = [&](Sum<V> sum, auto at) NORMOPS_BODY {
-      io.prefetch_source(at, slice.ahead());
+      io.prefetch_source(at);
       return merge(sum, {exp_nonpositive(io.source_at(at) - shift)});
     };
     return {maximum, slice.reduce(Sum<V>{}, absorb).total - 1};
@@ -41,18 +41,33 @@ struct Softmax : MapOp {
     return exp_nonpositive(io.source_at(at) - factors.maximum) * factors.scale;
   }
 
-  // Keeps the exponentials instead of taking them twice.
+  // The shortcut keeps the exponentials instead of taking them twice.
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE void map_whole(const Slice& slice, const Io& io) const {
     V powers[Slice::kMostSteps];
-    const V maximum = maximum_of(slice, io);
+    write_kept(slice, io, keep(slice, io, survey(slice, io), powers), powers);
+  }
+
+  template <class Slice, class Io>
+  NORMOPS_KERNEL_CODE V survey(const Slice& slice, const Io& io) const {
+    return maximum_of(slice, io);
+  }
+
+  template <class Slice, class Io>
+  NORMOPS_KERNEL_CODE V keep(const Slice& slice, const Io& io, V maximum, V* powers) const {
     const auto absorb = [&](Sum<V> sum, auto at) NORMOPS_BODY {
-      io.prefetch_source(at, slice.ahead());
-      io.prefetch_result(at, 0);
-      powers[at.step] = exp_nonpositive(io.source_at(at) - maximum);
-      return merge(sum, {powers[at.step]});
+      io.prefetch_source(at);
+      io.prefetch_result(at);
+      const V power = exp_nonpositive(io.source_at(at) - maximum);
+      powers[at.step] = power;
+      return merge(sum, {power});
     };
-    const V scale = 1 / slice.reduce(Sum<V>{}, absorb).total;
+    return 1 / slice.reduce(Sum<V>{}, absorb).total;
+  }
+
+  template <class Slice, class Io>
+  NORMOPS_KERNEL_CODE void write_kept(const Slice& slice, const Io& io, V scale,
+                                      const V* powers) const {
     io.write_steps(slice, [&](auto at) NORMOPS_BODY { return powers[at.step] * scale; });
   }
 };
@@ -70,7 +85,7 @@ struct LogSoftmax : MapOp {
     const V shift = finite_shift(maximum);
     // The maxima are counted apart from the terms that they would swamp.
     const auto absorb = [&](SumPair<V> sums, auto at) NORMOPS_BODY {
-      io.prefetch_source(at, slice.ahead());
+      io.prefetch_source(at);
       const V gap = io.source_at(at) - shift;
       return SumPair<V>{gap == 0 ? sums.first + 1 : sums.first,
                         gap == 0 ? sums.second : sums.second + exp_nonpositive(gap)};

@@ -74,7 +74,10 @@ struct NormDivisor {
 
   NORMOPS_INLINE V forward(V x) const { return reciprocal.times(x); }
   NORMOPS_INLINE V backward(V x, V grad) const {
-    return reciprocal.times(multiply_add(forward(x), -projection, grad));
+    // The smaller factor goes first, or a gradient could overflow on the way.
+    return multiply_add(forward(x), -projection, grad) *
+           smaller(reciprocal.first, reciprocal.second) *
+           larger(reciprocal.first, reciprocal.second);
   }
 };
 

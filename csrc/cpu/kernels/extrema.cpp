@@ -1,17 +1,32 @@
 #include "core/states/maximum.h"
 #include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/extrema_rows.h"
 #include "cpu/walk/walk.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 namespace {
 
-// The maxima of one or two ends, and beside them any NaN that was met.
+// Becomes NaN once a NaN has been met, and only then. One instruction, and no comparison.
+template <class V>
+struct NanWitness {
+  V squares;
+
+  // From 1 on, the sum is never subnormal, which some CPUs are slow at.
+  static NORMOPS_INLINE NanWitness fresh() { return {splat<V>(1)}; }
+  NORMOPS_INLINE NanWitness with(V x) const { return {multiply_add(x, x, squares)}; }
+  NORMOPS_INLINE auto saw_none() const { return squares == squares; }
+};
+
+template <class V>
+NORMOPS_INLINE NanWitness<V> merge(NanWitness<V> a, NanWitness<V> b) {
+  return {a.squares + b.squares};
+}
+
+// The maxima of one or two ends.
 template <class V, int kEnds>
 struct Bounds {
   V peak[kEnds];
-  V nan;
-
-  NORMOPS_INLINE V value(int end) const { return nan == nan ? peak[end] : nan; }
+  NanWitness<V> nan;
 };
 
 template <class V, int kEnds>
@@ -19,7 +34,23 @@ NORMOPS_INLINE Bounds<V, kEnds> merge(Bounds<V, kEnds> a, Bounds<V, kEnds> b) {
   for (int end = 0; end < kEnds; ++end) {
     a.peak[end] = larger(a.peak[end], b.peak[end]);
   }
-  a.nan = b.nan == b.nan ? a.nan : b.nan;
+  a.nan = merge(a.nan, b.nan);
+  return a;
+}
+
+// The same with indices, which are right only where there was no NaN.
+template <class V, int kEnds>
+struct IndexedBounds {
+  IndexedMaximum<V> best[kEnds];
+  NanWitness<V> nan;
+};
+
+template <class V, int kEnds>
+NORMOPS_INLINE IndexedBounds<V, kEnds> merge(IndexedBounds<V, kEnds> a, IndexedBounds<V, kEnds> b) {
+  for (int end = 0; end < kEnds; ++end) {
+    a.best[end] = merge(a.best[end], b.best[end]);
+  }
+  a.nan = merge(a.nan, b.nan);
   return a;
 }
 
@@ -63,25 +94,27 @@ struct Extrema : ReduceOp {
 
   template <class Slice, class Io>
   NORMOPS_INLINE State fold(const Slice& slice, const Io& io) const {
-    const auto of_one = [&](V x) NORMOPS_BODY {
-      State single{{}, x};
-      for (int end = 0; end < kEnds; ++end) {
-        single.peak[end] = oriented(x, end);
-      }
-      return single;
-    };
-    State empty{};
+    State empty{{}, NanWitness<V>::fresh()};
     for (V& peak : empty.peak) {
       peak = Peak<V>::lowest().value;
     }
     return slice.reduce(empty, [&](State bounds, Position at) NORMOPS_BODY {
-      return merge(bounds, of_one(io.source_at(at)));
+      const V x = io.source_at(at);
+      for (int end = 0; end < kEnds; ++end) {
+        bounds.peak[end] = larger(bounds.peak[end], oriented(x, end));
+      }
+      bounds.nan = bounds.nan.with(x);
+      return bounds;
     });
+  }
+
+  void reduce_rows(const Geometry& geometry, const Buffers<T>& io) const {
+    RowExtrema<T>(geometry, io.source, ends, kEnds).run();
   }
 
   NORMOPS_INLINE void emit(const State& bounds, Slots slots) const {
     for (int end = 0; end < kEnds; ++end) {
-      emit_values(end, bounds.nan == bounds.nan ? oriented(bounds.peak[end], end) : bounds.nan,
+      emit_values(end, bounds.nan.saw_none() ? oriented(bounds.peak[end], end) : bounds.nan.squares,
                   slots);
     }
   }
@@ -105,49 +138,48 @@ struct IndexedExtrema : Extrema<T, kEnds> {
   using Base::Base;
   using V = VectorFor<T>;
   using State = Winners<V, kEnds>;
-  // Vectors in a block: the price of merging lanes once more, against that of locating in it.
-  static constexpr int64_t kBlockSteps = 32;
 
-  template <class Io>
-  NORMOPS_INLINE State fold(const ColumnSlice<V>& slice, const Io& io) const {
+  // Plain comparisons are tried first, and are right unless the slice holds NaN.
+  template <class Slice, class Io>
+  NORMOPS_INLINE State fold(const Slice& slice, const Io& io) const {
+    IndexedBounds<V, kEnds> found{{}, NanWitness<V>::fresh()};
+    for (auto& best : found.best) {
+      best = nothing_yet();
+    }
+    found = slice.reduce(found, [&](IndexedBounds<V, kEnds> bounds, Position at) NORMOPS_BODY {
+      const V x = io.source_at(at);
+      for (int end = 0; end < kEnds; ++end) {
+        const V value = this->oriented(x, end);
+        IndexedMaximum<V>& best = bounds.best[end];
+        best = {larger(value, best.value), value > best.value ? slice.row_at(at) : best.index};
+      }
+      bounds.nan = bounds.nan.with(x);
+      return bounds;
+    });
+    const bool has_nan = !slice.all(found.nan.saw_none());
     State winners;
     for (int end = 0; end < kEnds; ++end) {
-      locate(winners, end, slice, io);
+      winners.best[end] = found.best[end];
+      if (__builtin_expect(has_nan, 0)) {
+        winners.best[end] = locate_with_nan(end, slice, io);
+      }
+      winners.best[end].index += splat_index<V>(slice.first_row & ((1 << kEpochShift) - 1));
+      winners.epoch[end] = splat_index<V>(slice.first_row >> kEpochShift);
     }
     return winners;
   }
 
-  // Values alone are cheaper to track, so indices are sought only in the block that won.
-  template <class Io>
-  NORMOPS_INLINE State fold(const RowSlice<V>& slice, const Io& io) const {
-    constexpr int64_t kBlock = kBlockSteps * kWidth<V>;
-    const bool in_blocks = slice.lanes.inner() == 1 && slice.rows > 2 * kBlock;
-    IndexedMaximum<V> blocks[kEnds];
-    for (auto& block : blocks) {
-      block = {Peak<V>::lowest().value, IndexOf<V>{}};
-    }
-    for (int64_t row = 0; in_blocks && row < slice.rows; row += kBlock) {
-      const Bounds<V, kEnds> bounds = Base::fold(slice.part(row, kBlock), io);
-      for (int end = 0; end < kEnds; ++end) {
-        blocks[end] = blocks[end].then(bounds.value(end), splat_index<V>(row));
-      }
-    }
-    State winners;
-    for (int end = 0; end < kEnds; ++end) {
-      locate(winners, end, slice.part(blocks[end].index[0], in_blocks ? kBlock : slice.rows), io);
-    }
-    return winners;
+  // If nothing beats -inf, every element is -inf and the first one wins.
+  static NORMOPS_INLINE IndexedMaximum<V> nothing_yet() {
+    return {Peak<V>::lowest().value, IndexOf<V>{}};
   }
 
   template <class Slice, class Io>
-  NORMOPS_INLINE void locate(State& winners, int end, const Slice& slice, const Io& io) const {
-    // If nothing beats -inf, every element is -inf and the first one wins.
-    const IndexedMaximum<V> first{Peak<V>::lowest().value, IndexOf<V>{}};
-    winners.best[end] = slice.reduce(first, [&](IndexedMaximum<V> best, Position at) NORMOPS_BODY {
+  NORMOPS_INLINE IndexedMaximum<V> locate_with_nan(int end, const Slice& slice,
+                                                   const Io& io) const {
+    return slice.reduce(nothing_yet(), [&](IndexedMaximum<V> best, Position at) NORMOPS_BODY {
       return best.then(this->oriented(io.source_at(at), end), slice.row_at(at));
     });
-    winners.best[end].index += splat_index<V>(slice.first_row & ((1 << kEpochShift) - 1));
-    winners.epoch[end] = splat_index<V>(slice.first_row >> kEpochShift);
   }
 
   NORMOPS_INLINE void emit(const State& winners, Slots slots) const {
@@ -177,9 +209,9 @@ void extrema(const ExtremaArgs& args) {
       constexpr int kEnds = both_ends.value ? 2 : 1;
       const Buffers<T> io{static_cast<const T*>(args.input), nullptr, nullptr};
       if (args.ends[0].indices != nullptr) {
-        walk(args.geometry, io, IndexedExtrema<T, kEnds>(args.ends));
+        walk<kShortSample>(args.geometry, io, IndexedExtrema<T, kEnds>(args.ends));
       } else {
-        walk(args.geometry, io, Extrema<T, kEnds>(args.ends));
+        walk<96>(args.geometry, io, Extrema<T, kEnds>(args.ends));
       }
     });
   });

@@ -55,8 +55,8 @@ struct ChannelNorms {
     }
   }
 
-  template <Activation kActivation, class V>
-  NORMOPS_INLINE ChannelNorm<kActivation, V> of(const ChannelLanes<V>& lanes) const {
+  template <Activation kActivation, class Channels>
+  NORMOPS_INLINE ChannelNorm<kActivation, Vector<S>> of(const Channels& lanes) const {
     return {lanes.read(mean), lanes.read(inverse_deviation), lanes.read(weight), lanes.read(bias)};
   }
 };

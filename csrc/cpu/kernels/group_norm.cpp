@@ -13,16 +13,15 @@ class GroupNorm {
         geometry_(args.problem.geometry),
         tiling_(geometry_),
         parameters_(args.problem),
-        io_{static_cast<const T*>(args.problem.input), nullptr, static_cast<T*>(args.output),
-            args.output != args.problem.input && tiling_.template streams<T>()} {}
+        io_(tiling_.template buffers<T>(args.problem.input, nullptr, args.output)) {}
 
   void run() const {
     const auto fold = [&](int64_t unit, int64_t index, void* workspace) {
       const GroupChunk chunk = tiling_.chunk(unit, index);
-      if (geometry_.channels_last) {
+      if (!tiling_.groups_are_rows()) {
         measure_interleaved_groups(chunk, moments_of(workspace, index));
       } else {
-        *moments_of(workspace, index) = measure_group(chunk);
+        measure_groups(chunk, moments_of(workspace, index));
       }
     };
     const auto finish = [&](int64_t unit, void* workspace) { finish_unit(unit, workspace); };
@@ -55,19 +54,40 @@ class GroupNorm {
             parameters_.bias() + first};
   }
 
-  // Squares are summed around the mean of the first quarter. Whatever the data, that is close
-  // enough to lose at most two bits to cancellation.
-  Moments<double> measure_group(const GroupChunk& chunk) const {
-    const RowSlice<V> slice{tiling_.lanes(), chunk.offset, 0, chunk.channels * chunk.pixels};
-    const int64_t leading =
-        smaller(slice.rows, larger<int64_t>(kWidth<V>, divide_up(slice.rows, 4)));
-    const V pivot = sum_of(slice.part(0, leading), io_) / static_cast<S>(leading);
-    const SumPair<V> sums = sums_around(pivot, slice, io_);
-    return Moments<double>::around(pivot[0], slice.rows, sums.first[0], sums.second[0]);
+  // Squares are summed around a pivot, which comes from the first few elements. If it proves too
+  // far off, the second try has the true mean. Each pass covers all groups: see run_batch.
+  void measure_groups(const GroupChunk& chunk, Moments<double>* groups) const {
+    const Buffers<T> io = io_;
+    const int64_t count = tiling_.unit_groups();
+    const int64_t length = chunk.channels * chunk.pixels / count;
+    const int64_t leading = smaller<int64_t>(length, 4 * kWidth<V>);
+    const S share = 1 / static_cast<S>(leading);
+    const auto start_of = [&](int64_t group, int64_t elements) NORMOPS_BODY {
+      return RowSlice<V>{{}, chunk.offset + group * length, 0, elements};
+    };
+    for (int64_t group = 0; group < count; ++group) {
+      groups[group].pivot = sum_of(start_of(group, leading), io)[0] * share;
+    }
+    for (int64_t group = 0; group < count; ++group) {
+      Moments<double>& moments = groups[group];
+      V pivot = splat<V>(moments.pivot);
+      for (int attempt = 0; attempt < 2; ++attempt) {
+        const SumPair<V> sums = sums_around(pivot, start_of(group, length), io);
+        moments = Moments<double>::around(pivot[0], length, sums.first[0], sums.second[0]);
+        if (is_accurate(moments, sums.second[0])) {
+          break;
+        }
+        pivot = splat<V>(moments.mean());
+      }
+    }
   }
 
-  // The pivots come from the first few pixels. If they prove too far off, the second try has the
-  // true means.
+  // Whether the variance lost at most two bits to cancellation, given the sum that was rounded.
+  static bool is_accurate(const Moments<double>& moments, double squares) {
+    return squares <= 4 * moments.count * moments.variance;
+  }
+
+  // The same, with a pivot for each channel.
   void measure_interleaved_groups(const GroupChunk& chunk, Moments<double>* groups) const {
     const Scratch scratch(3 * chunk.channels * sizeof(S));
     S* pivots = scratch.as<S>();
@@ -76,18 +96,19 @@ class GroupNorm {
     std::fill_n(pivots, 3 * chunk.channels, S{});
 
     GroupChunk leading = chunk;
-    leading.pixels = smaller(chunk.pixels, kColumnRows);
+    leading.pixels = smaller<int64_t>(chunk.pixels, kColumnRows);
     const S share = S{1} / static_cast<S>(leading.pixels);
-    tiling_.for_each_slice(leading, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
-      channels.add_to(pivots, sum_of(slice, io_) * share);
-    });
+    tiling_.for_each_interleaved_slice(
+        leading, [&](const auto& slice, const auto& channels)
+                     NORMOPS_BODY { channels.add_to(pivots, sum_of(slice, io_) * share); });
     for (int attempt = 0; attempt < 2; ++attempt) {
       const Buffers<T> io = io_;
-      tiling_.for_each_slice(chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
-        const SumPair<V> around = sums_around(channels.read(pivots), slice, io);
-        channels.add_to(sums, around.first);
-        channels.add_to(squares, around.second);
-      });
+      tiling_.for_each_interleaved_slice(
+          chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+            const SumPair<V> around = sums_around(channels.read(pivots), slice, io);
+            channels.add_to(sums, around.first);
+            channels.add_to(squares, around.second);
+          });
       if (join_channels(chunk, pivots, sums, squares, groups)) {
         return;
       }
@@ -99,7 +120,7 @@ class GroupNorm {
   }
 
   // Moves each channel's sums to a pivot that its whole group shares. Returns whether every group
-  // lost at most two bits to cancellation.
+  // is accurate.
   bool join_channels(const GroupChunk& chunk, const S* pivots, const S* sums, const S* squares,
                      Moments<double>* groups) const {
     const int64_t size = geometry_.channels_per_group();
@@ -122,7 +143,7 @@ class GroupNorm {
         group_squares += shift * (sums[channel] + moved_sum);
       }
       *groups = Moments<double>::around(pivot, pixels * size, group_sum, group_squares);
-      accurate = accurate && rounded_squares <= 4 * groups->count * groups->variance;
+      accurate = accurate && is_accurate(*groups, rounded_squares);
     }
     return accurate;
   }
@@ -146,7 +167,7 @@ class GroupNorm {
   void normalize(const GroupChunk& chunk, const ChannelNorms<S> norms) const {
     const Buffers<T> io = io_;
     // Without an activation this is a copy, which is quicker with half as many streams.
-    constexpr int64_t kRows = kActivation == Activation::None ? kColumnRows / 2 : kColumnRows;
+    constexpr int kRows = kActivation == Activation::None ? kColumnRows / 2 : kColumnRows;
     tiling_.template for_each_slice<kRows>(
         chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
           const auto norm = norms.template of<kActivation>(channels);

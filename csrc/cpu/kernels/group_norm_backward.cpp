@@ -16,8 +16,7 @@ class GroupNormBackward {
         geometry_(args.problem.geometry),
         tiling_(geometry_),
         parameters_(args.problem),
-        io_{static_cast<const T*>(args.problem.input), static_cast<const T*>(args.grad_output),
-            static_cast<T*>(args.grad_input), tiling_.template streams<T>()} {}
+        io_(tiling_.template buffers<T>(args.problem.input, args.grad_output, args.grad_input)) {}
 
   void run() const {
     const int64_t channels = geometry_.channels;

@@ -1,6 +1,6 @@
 // How GroupNorm's two memory layouts are cut into units, chunks and slices.
 //
-// A unit is what can be normalized alone: a group, or a whole sample when channels are last.
+// A unit can be normalized alone: a group, a few small ones, or with channels last a whole sample.
 // A chunk is contiguous, and holds the same band of pixels for a range of the unit's channels.
 #pragma once
 
@@ -16,29 +16,43 @@ struct GroupChunk {
   int64_t band, pixels;
 };
 
-// Which channels the lanes of a slice hold.
+// Which channels the lanes of a slice hold: all the same one...
 template <class V>
-struct ChannelLanes {
-  using S = ScalarOf<V>;
+struct OneChannel {
+  int64_t channel;
 
+  NORMOPS_INLINE V read(const ScalarOf<V>* per_channel) const {
+    return splat<V>(per_channel[channel]);
+  }
+  NORMOPS_INLINE void add_to(ScalarOf<V>* per_channel, V sums) const {
+    per_channel[channel] += sums[0];
+  }
+};
+
+// ...one each...
+template <class V>
+struct ChannelStrip {
   int64_t first;
   int count;
-  const RowLanes<V>* repeated;  // null if each lane has a channel to itself
 
-  NORMOPS_INLINE V read(const S* per_channel) const {
-    if (repeated == nullptr) {
-      return load(per_channel + first, count);
-    }
-    return count == 1 ? splat<V>(per_channel[first])
-                      : permute(load(per_channel + first, count), repeated->column());
+  NORMOPS_INLINE V read(const ScalarOf<V>* per_channel) const {
+    return load(per_channel + first, count);
   }
+  NORMOPS_INLINE void add_to(ScalarOf<V>* per_channel, V sums) const {
+    store(per_channel + first, read(per_channel) + sums, count);
+  }
+};
 
-  NORMOPS_INLINE void add_to(S* per_channel, V sums) const {
-    if (count == 1) {
-      per_channel[first] += sums[0];
-    } else {
-      store(per_channel + first, load(per_channel + first, count) + sums, count);
-    }
+// ...or a few over and over.
+template <class V>
+struct RepeatedChannels {
+  const PackedLanes<V>& lanes;
+
+  NORMOPS_INLINE V read(const ScalarOf<V>* per_channel) const {
+    return permute(load(per_channel, lanes.inner()), lanes.column());
+  }
+  NORMOPS_INLINE void add_to(ScalarOf<V>* per_channel, V sums) const {
+    ChannelStrip<V>{0, lanes.inner()}.add_to(per_channel, sums);
   }
 };
 
@@ -47,14 +61,14 @@ class GroupTiling {
  public:
   explicit GroupTiling(const GroupGeometry& geometry)
       : geometry_(geometry),
-        unit_groups_(geometry.channels_last ? geometry.groups : 1),
+        unit_groups_(geometry.channels_last ? geometry.groups : groups_per_unit(geometry)),
         unit_channels_(unit_groups_ * geometry.channels_per_group()),
         pixel_stride_(geometry.channels_last ? geometry.channels : 1),
         lanes_(in_columns() ? 1 : pixel_stride_),
-        band_pixels_(in_columns() ? column_band_pixels(geometry.pixels)
+        band_pixels_(in_columns() ? column_band_pixels(geometry)
                                   : kMapSteps * lanes_.rows_per_step()),
         bands_(divide_up(geometry.pixels, band_pixels_)),
-        chunk_channels_(geometry.channels_last
+        chunk_channels_(geometry.channels_last || unit_groups_ > 1
                             ? unit_channels_
                             : larger<int64_t>(1, band_pixels_ / geometry.pixels)) {}
 
@@ -64,13 +78,21 @@ class GroupTiling {
   int64_t first_channel(int64_t unit) const { return unit * unit_channels_ % geometry_.channels; }
   int64_t bands() const { return bands_; }
   int64_t chunks() const { return bands_ * divide_up(unit_channels_, chunk_channels_); }
-  const RowLanes<V>& lanes() const { return lanes_; }
 
-  // Channels-last takes two full passes, so streamed stores have no reads to overlap with, and
-  // pay only at twice the usual size.
+  // Whether a chunk's groups are best measured one after another. With one pixel, they are
+  // contiguous in either layout.
+  bool groups_are_rows() const {
+    constexpr int64_t kLeastRow = 4;
+    const int64_t size = geometry_.group_elements();
+    return !geometry_.channels_last ||
+           (geometry_.pixels == 1 && size >= kLeastRow && size <= kSliceElements);
+  }
+
   template <class T>
-  bool streams() const {
-    return outgrows_cache(geometry_.elements() * sizeof(T) / (in_columns() ? 2 : 1));
+  Buffers<T> buffers(const void* source, const void* grad, void* result) const {
+    auto io = Buffers<T>::from({{1, geometry_.elements(), 1}, source, grad, result});
+    io.ahead = prefetch_distance(unit_channels_ * geometry_.pixels);
+    return io;
   }
 
   Workload workload(int64_t samples, size_t workspace_bytes) const {
@@ -79,42 +101,69 @@ class GroupTiling {
   }
 
   GroupChunk chunk(int64_t unit, int64_t index) const {
-    const int64_t band = index % bands_;
-    const int64_t channel = index / bands_ * chunk_channels_;
+    const int64_t band = bands_ == 1 ? 0 : index % bands_;
+    const int64_t channel = (bands_ == 1 ? index : index / bands_) * chunk_channels_;
     const int64_t pixel = band * band_pixels_;
     return {(unit * unit_channels_ + channel) * geometry_.pixels + pixel * pixel_stride_, channel,
             smaller(chunk_channels_, unit_channels_ - channel), band,
             smaller(band_pixels_, geometry_.pixels - pixel)};
   }
 
-  // Calls visit(slice, ChannelLanes) on slices that cover the chunk.
-  template <int64_t kRows = kColumnRows, class Visit>
-  NORMOPS_INLINE void for_each_slice(const GroupChunk& chunk, const Visit& visit) const {
-    if (in_columns()) {
-      const Tile tile{chunk.offset, pixel_stride_, 0, chunk.pixels, chunk.channels};
-      return for_each_column_slice<V, kRows>(
-          tile, [&](const auto& slice, int64_t strip) NORMOPS_BODY {
-            visit(slice, ChannelLanes<V>{strip * kWidth<V>, slice.lanes, nullptr});
-          });
+  // Calls visit(slice, channels) on slices that cover the chunk.
+  template <int kRows = kColumnRows, class Visit>
+  NORMOPS_INLINE void for_each_slice(const GroupChunk chunk, const Visit& visit) const {
+    if (geometry_.channels_last) {
+      return for_each_interleaved_slice<kRows>(chunk, visit);
     }
-    for (int64_t channel = 0; channel < chunk.channels; channel += pixel_stride_) {
-      visit(RowSlice<V>{lanes_, chunk.offset + channel * geometry_.pixels, 0, chunk.pixels},
-            ChannelLanes<V>{chunk.first_channel + channel, lanes_.inner(), &lanes_});
+    const int64_t pixels = geometry_.pixels;
+    for (int64_t channel = 0; channel < chunk.channels; ++channel) {
+      visit(RowSlice<V>{{}, chunk.offset + channel * pixels, 0, chunk.pixels},
+            OneChannel<V>{chunk.first_channel + channel});
     }
   }
 
+  // The same, where channels are known to be last.
+  template <int kRows = kColumnRows, class Visit>
+  NORMOPS_INLINE void for_each_interleaved_slice(const GroupChunk chunk, const Visit& visit) const {
+    if (!in_columns()) {
+      return visit(RowSlice<V, PackedLanes<V>>{lanes_, chunk.offset, 0, chunk.pixels},
+                   RepeatedChannels<V>{lanes_});
+    }
+    const Tile tile{chunk.offset, pixel_stride_, 0, chunk.pixels, chunk.channels};
+    for_each_column_slice<V, kRows>(tile, [&](const auto& slice, int64_t strip) NORMOPS_BODY {
+      visit(slice, ChannelStrip<V>{strip * kWidth<V>, slice.lanes});
+    });
+  }
+
  private:
+  static constexpr int64_t kSliceElements = kMapSteps * kWidth<V>;
+
   bool in_columns() const { return pixel_stride_ >= kWidth<V>; }
 
+  // Groups of a single slice go together, so that one's square root and divisions overlap with work
+  // on the others.
+  static int64_t groups_per_unit(const GroupGeometry& geometry) {
+    if (geometry.group_elements() > kSliceElements) {
+      return 1;
+    }
+    int64_t groups = smaller(geometry.groups, 2 * kSliceElements / geometry.group_elements());
+    while (geometry.groups % groups != 0) {
+      --groups;
+    }
+    return groups;
+  }
+
   // Each band leaves per-channel sums to be merged, but a small image needs bands to share out.
-  static int64_t column_band_pixels(int64_t pixels) {
+  static int64_t column_band_pixels(const GroupGeometry& geometry) {
     constexpr int64_t kBands = 8;
-    return kColumnRows * larger<int64_t>(8, smaller<int64_t>(32, pixels / kBands / kColumnRows));
+    constexpr int64_t kLeastElements = 32768;
+    const int64_t wanted = larger(geometry.pixels / kBands, kLeastElements / geometry.channels);
+    return kColumnRows * larger<int64_t>(8, smaller<int64_t>(64, wanted / kColumnRows));
   }
 
   GroupGeometry geometry_;
   int64_t unit_groups_, unit_channels_, pixel_stride_;
-  RowLanes<V> lanes_;
+  PackedLanes<V> lanes_;
   int64_t band_pixels_, bands_, chunk_channels_;
 };
 

@@ -10,9 +10,9 @@ void softmax(const SoftmaxArgs& args) {
     using V = VectorFor<decltype(input)>;
     const auto io = Buffers<decltype(input), decltype(output)>::from(args.buffers);
     if (args.logarithmic) {
-      walk(args.buffers.geometry, io, LogSoftmax<V>{});
+      walk<112>(args.buffers.geometry, io, LogSoftmax<V>{});
     } else {
-      walk(args.buffers.geometry, io, Softmax<V>{});
+      walk<63>(args.buffers.geometry, io, Softmax<V>{});
     }
   });
 }

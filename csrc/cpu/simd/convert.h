@@ -2,7 +2,9 @@
 // nearest even and keeps subnormals, with the same bits on every instruction set (NaN aside).
 #pragma once
 
-#include "cpu/simd/vector.h"
+#include <array>
+
+#include "cpu/simd/shuffle.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
@@ -71,12 +73,49 @@ NORMOPS_INLINE Shorts narrow_bfloat16(Floats x) {
   return pack(x == x ? rounded : Words{} + 0x7FC0);
 }
 
+#ifdef __AVX2__
+// Two at once, rounded in 16-bit lanes: half the instructions. A NaN must be quiet, as any result
+// of arithmetic is. Intel's and AMD's own conversion is no use here, since it flushes subnormals.
+NORMOPS_INLINE std::array<Shorts, 2> narrow_bfloat16(Floats x, Floats y) {
+  using Halves = Vector<uint16_t>;
+  using Native = Vector<long long>;
+  const auto a = reinterpret<Halves>(x);
+  const auto b = reinterpret<Halves>(y);
+  const Halves high = shuffle<Unzip<1>>(a, b);
+  const Halves low = shuffle<Unzip<0>>(a, b);
+  // One less where `high` is even, a tie does not carry.
+  const Native rest =
+      NORMOPS_X86(subs_epu16)(reinterpret<Native>(low), reinterpret<Native>(~high & 1));
+  // Neither the signed nor the unsigned sum may wrap, or NaN would become zero.
+  const Native sum =
+      NORMOPS_X86(adds_epi16)(reinterpret<Native>(high), NORMOPS_X86(srli_epi16)(rest, 15));
+  const Native rounded = NORMOPS_X86(max_epu16)(sum, reinterpret<Native>(high));
+#ifdef __AVX512F__
+  return {reinterpret<Shorts>(_mm512_castsi512_si256(rounded)),
+          reinterpret<Shorts>(_mm512_extracti64x4_epi64(rounded, 1))};
+#else
+  return {reinterpret<Shorts>(_mm256_castsi256_si128(rounded)),
+          reinterpret<Shorts>(_mm256_extracti128_si256(rounded, 1))};
+#endif
+}
+#endif
+
+NORMOPS_INLINE Floats widen_bfloat16(Shorts shorts) {
+#ifdef __AVX512F__
+  const auto sources = reinterpret<__m512i>(lane_numbers<Floats>() << 16);
+  return reinterpret<Floats>(_mm512_maskz_permutexvar_epi16(
+      0xAAAAAAAA, sources, _mm512_castsi256_si512(reinterpret<__m256i>(shorts))));
+#else
+  return reinterpret<Floats>(zero_extend(shorts) << 16);
+#endif
+}
+
 template <class T>
 NORMOPS_INLINE VectorFor<T> widen(Stored<T> stored) {
   if constexpr (std::is_same_v<T, Float16>) {
     return widen_float16(stored);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return reinterpret<Floats>(zero_extend(stored) << 16);
+    return widen_bfloat16(stored);
   } else {
     return stored;
   }
@@ -91,6 +130,28 @@ NORMOPS_INLINE Stored<T> narrow(VectorFor<T> x) {
   } else {
     return x;
   }
+}
+
+template <class T, size_t kCount>
+NORMOPS_INLINE std::array<Stored<T>, kCount> narrow_each(
+    const std::array<VectorFor<T>, kCount>& x) {
+  std::array<Stored<T>, kCount> stored;
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<T, BFloat16> && kCount % 2 == 0) {
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kCount; i += 2) {
+      const auto pair = narrow_bfloat16(x[i], x[i + 1]);
+      stored[i] = pair[0];
+      stored[i + 1] = pair[1];
+    }
+    return stored;
+  }
+#endif
+#pragma GCC unroll 8
+  for (size_t i = 0; i < kCount; ++i) {
+    stored[i] = narrow<T>(x[i]);
+  }
+  return stored;
 }
 
 template <class T>

@@ -95,12 +95,17 @@ NORMOPS_INLINE VectorFor<T> load(const T* from, int lanes = kWidth<VectorFor<T>>
 }
 
 template <class T>
-NORMOPS_INLINE void store(T* to, VectorFor<T> x, int lanes = kWidth<VectorFor<T>>) {
+NORMOPS_INLINE void store_narrowed(T* to, Stored<T> stored, int lanes = kWidth<VectorFor<T>>) {
   if (__builtin_expect(lanes == kWidth<VectorFor<T>>, 1)) {
-    *reinterpret_cast<typename Unaligned<T>::type*>(to) = narrow<T>(x);
+    *reinterpret_cast<typename Unaligned<T>::type*>(to) = stored;
   } else {
-    store_partial(to, narrow<T>(x), lanes);
+    store_partial(to, stored, lanes);
   }
+}
+
+template <class T>
+NORMOPS_INLINE void store(T* to, VectorFor<T> x, int lanes = kWidth<VectorFor<T>>) {
+  store_narrowed(to, narrow<T>(x), lanes);
 }
 
 template <class T>
@@ -110,10 +115,9 @@ NORMOPS_INLINE int lanes_past_alignment(const T* address) {
 
 // An aligned store that bypasses the cache where the CPU can. parallel_for ends with the fence.
 template <class T>
-NORMOPS_INLINE void stream(T* to, VectorFor<T> x) {
+NORMOPS_INLINE void stream(T* to, Stored<T> stored) {
 #ifdef NORMOPS_X86
-  const Stored<T> stored = narrow<T>(x);
-  if constexpr (sizeof stored == sizeof x) {
+  if constexpr (sizeof stored == sizeof(Floats)) {
     return NORMOPS_X86(stream_ps)(reinterpret_cast<float*>(to), reinterpret<Floats>(stored));
   }
 #endif
@@ -122,7 +126,7 @@ NORMOPS_INLINE void stream(T* to, VectorFor<T> x) {
     return _mm256_stream_si256(reinterpret_cast<__m256i*>(to), reinterpret<__m256i>(stored));
   }
 #endif
-  store(to, x);
+  store_narrowed(to, stored);
 }
 
 // The element may lie past the end of the buffer: a prefetch never faults.
@@ -136,6 +140,12 @@ NORMOPS_INLINE void prefetch(const T* buffer, int64_t element) {
 template <class V>
 NORMOPS_INLINE int lanes_for(int64_t remaining) {
   return remaining < kWidth<V> ? static_cast<int>(remaining) : kWidth<V>;
+}
+
+// The same where they are known not to fill it, which spares `load` and `store` a branch.
+template <class V>
+NORMOPS_INLINE int partial_lanes(int64_t remaining) {
+  return static_cast<int>(remaining & (kWidth<V> - 1));
 }
 
 template <class To, class From>

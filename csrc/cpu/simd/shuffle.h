@@ -43,6 +43,12 @@ struct Zip {
   }
 };
 
+// The even (0) or odd (1) lanes of one vector, then of the other.
+template <int kOdd>
+struct Unzip {
+  static constexpr int source(int lane, int /*width*/) { return 2 * lane + kOdd; }
+};
+
 // Alternates the even (0) or odd (1) blocks of kBlock lanes of the two vectors.
 template <int kBlock, int kOdd>
 struct SwapBlocks {

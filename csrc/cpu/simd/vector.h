@@ -134,6 +134,13 @@ struct VectorLanes {
 #endif
 
 #ifdef __AVX512F__
+  // x - floor(x), and 0 for an infinity.
+  static NORMOPS_INLINE V fraction(V x) {
+    NORMOPS_RETURN_X86(reduce, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)
+  }
+  // value * 2^floor(exponent).
+  static NORMOPS_INLINE V scale(V value, V exponent) { NORMOPS_RETURN_X86(scalef, value, exponent) }
+
   // value * 2^exponent, and zero where x < limit.
   static NORMOPS_INLINE V scale_unless_below(V value, V exponent, V x, V limit) {
     if constexpr (sizeof(S) == 4) {

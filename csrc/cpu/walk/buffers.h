@@ -3,45 +3,84 @@
 
 #include "core/kernels.h"
 #include "cpu/runtime.h"
-#include "cpu/walk/slices.h"
+#include "cpu/walk/column_slice.h"
+#include "cpu/walk/row_slice.h"
 
 namespace normops::cpu::NORMOPS_ISA {
+
+// How far ahead to prefetch in a long run of memory. This was the best of 1K to 64K elements.
+inline constexpr int64_t kPrefetchElements = 4096;
+
+// The distance from a pass over `elements` to what it should prefetch: the same place in the next
+// unit, so that the first pass over that finds it in cache, unless the two would not fit in L2.
+inline int64_t prefetch_distance(int64_t elements) {
+  constexpr int64_t kMostElements = 65536;
+  return elements > kMostElements ? kPrefetchElements : larger(elements, kPrefetchElements);
+}
 
 template <class Source, class Result = Source>
 struct Buffers {
   using V = VectorFor<Source>;
 
   const Source* source;
-  const Source* grad;    // null in a forward pass
-  Result* result;        // null for a ReduceOp
-  bool streams = false;  // whether the result may bypass the cache
+  const Source* grad;         // null in a forward pass
+  Result* result;             // null for a ReduceOp
+  bool streams = false;       // whether the result may bypass the cache
+  int64_t ahead = kWidth<V>;  // from a position to the elements that a later pass reads first
 
   static Buffers from(const MapBuffers& raw) {
+    const size_t element_bytes = (raw.grad == nullptr ? 1 : 2) * sizeof(Source) + sizeof(Result);
     return {static_cast<const Source*>(raw.source), static_cast<const Source*>(raw.grad),
             static_cast<Result*>(raw.result),
-            outgrows_cache(raw.geometry.elements() * sizeof(Result))};
+            raw.result != raw.source && outgrows_cache(raw.geometry.elements() * element_bytes)};
   }
 
   NORMOPS_INLINE V source_at(Position at) const { return read(source, at); }
   NORMOPS_INLINE V grad_at(Position at) const { return read(grad, at); }
-  NORMOPS_INLINE void write(Position at, V x) const {
-    if (at.next.wanted) {
-      prefetch(result, at.next.offset);
-    }
-    store(result + at.offset, x, at.lanes);
-  }
 
+  // Writes value(position) at each of the slice's own steps.
   template <class Slice, class Value>
   NORMOPS_INLINE void write_steps(const Slice& slice, const Value& value) const {
-    slice.for_each([&](Position at) NORMOPS_BODY { write(at, value(at)); });
+    const bool streamed = streams && fills_whole_lines(slice);
+    slice.for_each_run([&](const auto& run) NORMOPS_BODY { write_run(run, value, streamed); });
+  }
+
+  template <size_t kCount, class Value>
+  NORMOPS_INLINE void write_run(const std::array<Position, kCount>& run, const Value& value,
+                                bool streamed) const {
+    const auto stored =
+        narrow_each<Result>(array_of<kCount>([&](int i) NORMOPS_BODY { return value(run[i]); }));
+    if (streamed) {
+#pragma GCC unroll 8
+      for (size_t i = 0; i < kCount; ++i) {
+        stream(result + run[i].offset, stored[i]);
+      }
+      return;
+    }
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kCount; ++i) {
+      if (run[i].next.wanted) {
+        prefetch(result, run[i].next.offset);
+      }
+      store_narrowed(result + run[i].offset, stored[i], run[i].lanes);
+    }
   }
 
   // A pass that is busy with arithmetic asks for the memory of the passes to come.
-  NORMOPS_INLINE void prefetch_source(Position at, int64_t ahead) const {
-    prefetch(source, at.offset + ahead);
+  NORMOPS_INLINE void prefetch_source(Position at) const { prefetch(source, at.offset + ahead); }
+  NORMOPS_INLINE void prefetch_result(Position at) const {
+    if (!streams) {
+      prefetch(result, at.offset);
+    }
   }
-  NORMOPS_INLINE void prefetch_result(Position at, int64_t ahead) const {
-    prefetch(result, at.offset + ahead);
+
+  NORMOPS_INLINE void prefetch_inputs(int64_t offset, int64_t count) const {
+    for (int64_t i = 0; i < count; i += kCacheLine / sizeof(Source)) {
+      prefetch(source, offset + i);
+      if (grad != nullptr) {
+        prefetch(grad, offset + i);
+      }
+    }
   }
 
   static NORMOPS_INLINE V read(const Source* buffer, Position at) {
@@ -50,39 +89,56 @@ struct Buffers {
     }
     return load(buffer + at.offset, at.lanes);
   }
+
+ private:
+  // A line that is part streamed and part stored is slow.
+  template <int kFullRows>
+  NORMOPS_INLINE bool fills_whole_lines(const ColumnSlice<V, kFullRows>& slice) const {
+    return slice.stride % kWidth<V> == 0 && lanes_past_alignment(result) == 0;
+  }
+
+  template <class Lanes>
+  NORMOPS_INLINE bool fills_whole_lines(const RowSlice<V, Lanes>& slice) const {
+    return slice.kIsPlain && slice.rows % kWidth<V> == 0 &&
+           lanes_past_alignment(result + slice.offset) == 0;
+  }
 };
 
 // Writes value(position) all over a slice. Positions need not be the slice's own steps.
-template <class V, class Io, class Value>
-NORMOPS_INLINE void write_slice(const ColumnSlice<V>& slice, const Io& io, const Value& value) {
-  if (io.streams && slice.stride % kWidth<V> == 0 && lanes_past_alignment(io.result) == 0) {
-    slice.for_each([&](Position at) NORMOPS_BODY { stream(io.result + at.offset, value(at)); });
-  } else {
-    io.write_steps(slice, value);
-  }
+template <class Slice, class Io, class Value>
+NORMOPS_INLINE void write_slice(const Slice& slice, const Io& io, const Value& value) {
+  io.write_steps(slice, value);
 }
 
 template <class V, class Io, class Value>
 NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Value& value) {
-  // A line that is part streamed and part stored is slow, so short rows are never streamed.
-  constexpr int64_t kLeastStreamed = 64 * kWidth<V>;
-  // Streaming leaves the read path idle. This distance was the best of 1K to 64K elements.
-  constexpr int64_t kAhead = 4096;
-  if (!io.streams || slice.lanes.inner() != 1 || slice.rows < kLeastStreamed) {
-    return io.write_steps(slice, value);
-  }
+  // From this length on, a row is worth a partial step that aligns the stores after it.
+  constexpr int64_t kLeastAligned = 64 * kWidth<V>;
+  constexpr int64_t kRun = kRunSteps * kWidth<V>;
+  const int skew = lanes_past_alignment(io.result + slice.offset);
+  const bool aligns = slice.rows >= kLeastAligned;
+  const bool streamed = io.streams && (aligns || (skew == 0 && slice.rows % kRun == 0));
   const int64_t end = slice.offset + slice.rows;
-  for (int64_t next = slice.offset; next < end;) {
-    const int skew = lanes_past_alignment(io.result + next);
-    if (skew == 0 && next + kWidth<V> <= end) {
-      for (; next + kWidth<V> <= end; next += kWidth<V>) {
-        prefetch(io.source, next + kAhead);
-        stream(io.result + next, value(Position{next, kWidth<V>, 0}));
-      }
-    } else {
-      const Position at{next, lanes_for<V>(smaller<int64_t>(kWidth<V> - skew, end - next)), 0};
-      io.write(at, value(at));
+  int64_t next = slice.offset;
+  int64_t stop = aligns && skew != 0 ? next + kWidth<V> - skew : next;
+  // Two rounds of single steps, around the runs, share one copy of the code.
+  for (;; stop = end) {
+#pragma GCC unroll 1
+    while (next < stop) {
+      const Position at{next, lanes_for<V>(stop - next), 0};
+      io.write_run(std::array{at}, value, /*streamed=*/false);
       next += at.lanes;
+    }
+    for (; next + kRun <= end; next += kRun) {
+      if (streamed) {
+        io.prefetch_inputs(next + io.ahead, kRun);  // streaming leaves the read path idle
+      }
+      const auto run = array_of<kRunSteps>(
+          [&](int i) NORMOPS_BODY { return Position{next + i * kWidth<V>, kWidth<V>, 0}; });
+      io.write_run(run, value, streamed);
+    }
+    if (next == end) {
+      return;
     }
   }
 }

@@ -12,6 +12,8 @@ inline constexpr int64_t kChunkRows = 32 * kColumnRows;
 // that the prefetcher never gets going.
 inline constexpr int64_t kTileElements = 65536;
 inline constexpr int64_t kLeastTileColumns = 512;
+// With no second pass, only the states need to stay in cache.
+inline constexpr int64_t kReduceTileColumns = 2048;
 
 // Columns so short that each strip is one slice.
 template <class Op, class Io>
@@ -39,7 +41,8 @@ void walk_short_columns(const Geometry geometry, const Io io, const Op& op) {
 template <class Op, class Io>
 void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
   using V = typename Io::V;
-  const int64_t widest = larger(kLeastTileColumns, kTileElements / geometry.reduced);
+  const int64_t widest =
+      larger(Op::kMaps ? kLeastTileColumns : kReduceTileColumns, kTileElements / geometry.reduced);
   const int64_t strips = divide_up(geometry.inner, divide_up(geometry.inner, widest) * kWidth<V>);
   const int64_t tile_columns = strips * kWidth<V>;
   const int64_t tiles = divide_up(geometry.inner, tile_columns);

@@ -2,6 +2,7 @@
 // `fold` too but keeps only the state:
 //
 //   void emit(State, Slots)
+//   void reduce_rows(geometry, io)    for contiguous rows, which need not go through slices
 #pragma once
 
 #include "core/maps/map.h"
@@ -35,6 +36,41 @@ NORMOPS_INLINE void run_whole(const Op& op, const Slice& slice, const Io& io,
     op.map_whole(slice, io);
   } else {
     apply_to_slice(op, op.finish(op.fold(slice, io)), slice, io);
+  }
+}
+
+inline constexpr int kBatchLines = 8;
+
+// The same for `count` lines of `steps` vectors each, a pass at a time: the next pass over a line
+// must wait for a merge across lanes and a division, and meanwhile there are the other lines.
+// `line(i)` gives a slice and its slots.
+template <class Op, class Line, class Io>
+NORMOPS_INLINE void run_batch(const Op& op, int64_t count, [[maybe_unused]] int64_t steps,
+                              const Line& line, const Io& io) {
+  using V = typename Io::V;
+  const auto each_line = [&](const auto& body) NORMOPS_BODY {
+#pragma GCC unroll 1
+    for (int64_t i = 0; i < count; ++i) {
+      body(i, line(i).first);
+    }
+  };
+  if constexpr (!Op::kMaps) {
+    each_line([&](int64_t i, auto slice)
+                  NORMOPS_BODY { run_whole(op, slice, io, line(i).second); });
+  } else if constexpr (Op::kHasShortcut) {
+    V kept[kMapSteps];
+    V carried[kBatchLines];
+    each_line([&](int64_t i, auto slice) NORMOPS_BODY { carried[i] = op.survey(slice, io); });
+    each_line([&](int64_t i, auto slice)
+                  NORMOPS_BODY { carried[i] = op.keep(slice, io, carried[i], kept + i * steps); });
+    each_line([&](int64_t i, auto slice)
+                  NORMOPS_BODY { op.write_kept(slice, io, carried[i], kept + i * steps); });
+  } else {
+    typename Op::Factors factors[kBatchLines];
+    each_line([&](int64_t i, auto slice)
+                  NORMOPS_BODY { factors[i] = op.finish(op.fold(slice, io)); });
+    each_line([&](int64_t i, auto slice)
+                  NORMOPS_BODY { apply_to_slice(op, factors[i], slice, io); });
   }
 }
 

@@ -7,8 +7,8 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
-// Up to this many elements in a sample, transposing costs less than merging across lanes.
-inline constexpr int64_t kShortSample = 48;
+// The most elements in a sample that is transposed.
+inline constexpr int64_t kShortSample = 192;
 
 // Element i of each sample of a batch goes to columns[i]. Both directions move whole vectors, and
 // so touch up to one vector's worth of elements after the batch.

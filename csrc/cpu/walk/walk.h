@@ -8,13 +8,22 @@
 namespace normops::cpu::NORMOPS_ISA {
 
 // The choice ignores `outer`, so that a sample's result does not depend on the batch.
-template <class Op, class Io>
+//
+// Up to kTransposed elements in a sample, transposing costs less than merging across lanes. The
+// default was measured for one merge and a cheap finish; more of either moves it up.
+template <int64_t kTransposed = 48, class Op, class Io>
 void walk(const Geometry& geometry, const Io& io, const Op& op) {
-  if (geometry.inner < kWidth<typename Io::V>) {
-    if (geometry.reduced * geometry.inner <= kShortSample) {
+  static_assert(kTransposed <= kShortSample);
+  using V = typename Io::V;
+  if (geometry.inner < kWidth<V>) {
+    if (geometry.reduced * geometry.inner <= kTransposed) {
       walk_short_rows(geometry, io, op);
+    } else if (geometry.inner > 1) {
+      walk_rows(geometry, io, op, PackedLanes<V>(geometry.inner));
+    } else if constexpr (Op::kMaps) {
+      walk_rows(geometry, io, op, PlainLanes<V>{});
     } else {
-      walk_rows(geometry, io, op);
+      op.reduce_rows(geometry, io);
     }
   } else if (geometry.reduced <= kColumnRows) {
     walk_short_columns(geometry, io, op);

@@ -87,16 +87,14 @@ struct SlicePlace {
   int64_t line, first_row;
   int rows;
   bool leads;  // true in one thread of each slice that is not empty
-
-  static NORMOPS_KERNEL_CODE int ahead() { return 0; }
 };
 
 // A GPU hides latency with other warps, so the maps' hints go unused.
 struct NoPrefetch {
   template <class At>
-  NORMOPS_KERNEL_CODE void prefetch_source(At /*at*/, int /*ahead*/) const {}
+  NORMOPS_KERNEL_CODE void prefetch_source(At /*at*/) const {}
   template <class At>
-  NORMOPS_KERNEL_CODE void prefetch_result(At /*at*/, int /*ahead*/) const {}
+  NORMOPS_KERNEL_CODE void prefetch_result(At /*at*/) const {}
 };
 
 // `partials` is [lines, chunks], for Phase::Fold.

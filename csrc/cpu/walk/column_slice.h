@@ -1,0 +1,99 @@
+// Slices of strided memory, with each lane a reduction of its own.
+#pragma once
+
+#include "cpu/walk/slice.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+
+// With kFullRows, the slice has just that many rows and all of its lanes, and is unrolled.
+template <class V, int kFullRows = 0>
+struct ColumnSlice {
+  static constexpr int64_t kMostSteps = kMapSteps;
+
+  int64_t offset, stride;
+  int64_t first_row, rows;
+  int lanes;
+  Lookahead next = {};  // for the first row
+  int64_t next_stride = 0;
+
+  static NORMOPS_INLINE bool all(IndexOf<V> condition) { return all_lanes(condition); }
+
+  NORMOPS_INLINE IndexOf<V> row_at(Position at) const { return splat_index<V>(at.step); }
+
+  template <class State, class Absorb>
+  NORMOPS_INLINE State reduce(State state, const Absorb& absorb) const {
+    for_each_run([&](const auto& run) NORMOPS_BODY {
+#pragma GCC unroll 8
+      for (const Position& at : run) {
+        state = absorb(state, at);
+      }
+    });
+    return state;
+  }
+
+  template <class Visit>
+  NORMOPS_INLINE void for_each_run(const Visit& visit) const {
+    constexpr int kSteps = kFullRows > 0 ? kRunSteps : 1;
+    const int64_t count = kFullRows > 0 ? kFullRows : rows;
+    // Unrolled further, GCC keeps a pointer for every row and buffer, and spills most of them.
+#pragma GCC unroll 1
+    for (int64_t first = 0; first < count; first += kSteps) {
+      visit(array_of<kSteps>([&](int i) NORMOPS_BODY {
+        const int64_t step = first + i;
+        return Position{offset + step * stride,
+                        kFullRows > 0 ? kWidth<V> : lanes,
+                        step,
+                        {next.wanted, next.offset + step * next_stride}};
+      }));
+    }
+  }
+};
+
+// Rows in one column slice. Each is a stream of its own to the hardware prefetcher, and at a
+// power-of-two stride they all compete for one cache set.
+inline constexpr int kColumnRows = 8;
+
+// A rectangle of a row-major matrix.
+struct Tile {
+  int64_t offset, stride;
+  int64_t first_row, rows, columns;
+};
+
+// Covers a tile with column slices of kRows rows, band by band so that memory is read in long
+// runs, calling visit(slice, strip). A strip is one vector's worth of columns.
+//
+// Hardware prefetchers lose track between bands, so each fetches the next: twice as fast when the
+// data comes from main memory. A contiguous band is fetched in address order. Otherwise the aim is
+// a little to the side, so as not to fight the current band for a cache set: 15% faster.
+template <class V, int kRows = kColumnRows, class Visit>
+NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
+  static_assert(kRows % kRunSteps == 0);
+  constexpr int64_t kLanes = kWidth<V>;
+  const bool contiguous = tile.columns == tile.stride;
+  const int64_t ahead = kRows * tile.stride + (contiguous ? 0 : 7 * kLanes);
+  const int64_t ahead_by_strip = contiguous ? kRows * kLanes : kLanes;
+  const int64_t ahead_by_row = contiguous ? kLanes : tile.stride;
+  for (int64_t row = 0; row < tile.rows; row += kRows) {
+    const int64_t band = tile.offset + row * tile.stride;
+    const int64_t rows = smaller<int64_t>(kRows, tile.rows - row);
+    const auto visit_strip = [&](auto kind, int64_t strip, int lanes) NORMOPS_BODY {
+      visit(decltype(kind){band + strip * kLanes,
+                           tile.stride,
+                           tile.first_row + row,
+                           rows,
+                           lanes,
+                           {true, band + ahead + strip * ahead_by_strip},
+                           ahead_by_row},
+            strip);
+    };
+    const int64_t full_strips = rows == kRows ? tile.columns / kLanes : 0;
+    for (int64_t strip = 0; strip < full_strips; ++strip) {
+      visit_strip(ColumnSlice<V, kRows>{}, strip, kLanes);
+    }
+    for (int64_t strip = full_strips; strip * kLanes < tile.columns; ++strip) {
+      visit_strip(ColumnSlice<V>{}, strip, lanes_for<V>(tile.columns - strip * kLanes));
+    }
+  }
+}
+
+}  // namespace normops::cpu::NORMOPS_ISA

@@ -1,0 +1,147 @@
+// Slices of contiguous memory, with lanes along the reduced dim.
+#pragma once
+
+#include "cpu/walk/slice.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+
+// An ordinary row: each lane holds one more element of it.
+template <class V>
+struct PlainLanes {
+  static constexpr int inner() { return 1; }
+  static constexpr int rows_per_step() { return kWidth<V>; }
+  static constexpr int step_elements() { return kWidth<V>; }
+
+  // Merges all lanes, into all of them.
+  template <class State, int kDistance = kWidth<V> / 2>
+  static NORMOPS_INLINE State merge_rows(State state) {
+    if constexpr (kDistance == 0) {
+      return state;
+    } else {
+      const State partner = fieldwise<V>(
+          state, state, [](V x, V) NORMOPS_BODY { return shuffle<Butterfly<kDistance>>(x, x); });
+      return merge_rows<State, kDistance / 2>(merge(state, partner));
+    }
+  }
+};
+
+// A [reduced, inner] block with `inner` below the vector width: each step takes a power of two of
+// its rows.
+template <class V>
+class PackedLanes {
+ public:
+  explicit PackedLanes(int64_t inner) : inner_(static_cast<int>(inner)) {
+    while (2 * step_elements() <= kWidth<V>) {
+      rows_per_step_ *= 2;
+    }
+    for (int lane = 0; lane < kWidth<V>; ++lane) {
+      row_[lane] = lane / inner_ % rows_per_step_;
+      column_[lane] = lane % inner_;
+    }
+  }
+
+  int inner() const { return inner_; }
+  int rows_per_step() const { return rows_per_step_; }
+  int step_elements() const { return rows_per_step_ * inner_; }
+  IndexOf<V> row() const { return row_; }
+  IndexOf<V> column() const { return column_; }
+
+  // Merges the lanes of each column, into all of them.
+  template <class State>
+  NORMOPS_INLINE State merge_rows(State state) const {
+    for (int distance = 1; distance < rows_per_step_; distance *= 2) {
+      const IndexOf<V> partner = (row_ ^ distance) * inner_ + column_;
+      state = merge(state, fieldwise<V>(state, state,
+                                        [&](V x, V) NORMOPS_BODY { return permute(x, partner); }));
+    }
+    return state;
+  }
+
+ private:
+  IndexOf<V> row_{}, column_{};
+  int inner_;
+  int rows_per_step_ = 1;
+};
+
+template <class V, class Lanes = PlainLanes<V>>
+struct RowSlice {
+  static constexpr int64_t kMostSteps = kMapSteps;
+  static constexpr bool kIsPlain = std::is_same_v<Lanes, PlainLanes<V>>;
+
+  std::conditional_t<kIsPlain, Lanes, const Lanes&> lanes;
+  int64_t offset;
+  int64_t first_row, rows;  // along the reduced dim
+
+  static NORMOPS_INLINE bool all(IndexOf<V> condition) { return all_lanes(condition); }
+
+  // Which rows the lanes at a position hold, counted from `first_row`.
+  NORMOPS_INLINE IndexOf<V> row_at(Position at) const {
+    return lanes.row() + splat_index<V>(at.step * lanes.rows_per_step());
+  }
+
+  NORMOPS_INLINE RowSlice part(int64_t begin, int64_t most_rows) const {
+    return {lanes, offset + begin * lanes.inner(), first_row + begin,
+            smaller(most_rows, rows - begin)};
+  }
+
+  // `absorb(state, position)` returns the state with one more vector in it.
+  template <class State, class Absorb>
+  NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
+    const int64_t stride = lanes.step_elements();
+    const int64_t last_full = offset + rows * lanes.inner() - kWidth<V>;
+    Position at{offset, kWidth<V>, 0};
+    const auto next = [&](State state) NORMOPS_BODY {
+      state = absorb(state, at);
+      at = {at.offset + stride, kWidth<V>, at.step + 1};
+      return state;
+    };
+
+    State a = empty;
+    if (at.offset + 3 * stride <= last_full) {
+      // Four chains hide the latency of each, and divide the rounding error of long sums.
+      State b = empty;
+      State c = empty;
+      State d = empty;
+      while (at.offset + 3 * stride <= last_full) {
+        a = next(a);
+        b = next(b);
+        c = next(c);
+        d = next(d);
+      }
+      a = merge(merge(a, b), merge(c, d));
+    }
+#pragma GCC unroll 1
+    while (at.offset <= last_full) {
+      a = next(a);
+    }
+    for (int64_t left = last_full + kWidth<V> - at.offset; left > 0; left -= stride) {
+      at.lanes = partial_lanes<V>(left);
+      const auto present = lane_numbers<V>() < at.lanes;
+      a = fieldwise<V>(a, next(a), [&](V old, V now) NORMOPS_BODY { return present ? now : old; });
+      if constexpr (kIsPlain) {
+        break;
+      }
+    }
+    return lanes.merge_rows(a);
+  }
+
+  template <class Visit>
+  NORMOPS_INLINE void for_each_run(const Visit& visit) const {
+    const int64_t stride = lanes.step_elements();
+    const int64_t end = offset + rows * lanes.inner();
+    int64_t next = offset;
+    int64_t step = 0;
+    if constexpr (kIsPlain) {
+      for (; next + kRunSteps * stride <= end; next += kRunSteps * stride, step += kRunSteps) {
+        visit(array_of<kRunSteps>(
+            [&](int i) NORMOPS_BODY { return Position{next + i * stride, kWidth<V>, step + i}; }));
+      }
+    }
+#pragma GCC unroll 1
+    for (; next < end; next += stride) {
+      visit(std::array{Position{next, static_cast<int>(smaller(stride, end - next)), step++}});
+    }
+  }
+};
+
+}  // namespace normops::cpu::NORMOPS_ISA

@@ -1,0 +1,47 @@
+// A slice is a short run of vectors that an op passes over, perhaps several times.
+//
+// All kinds have the same members. `reduce` leaves in each lane the state of the whole reduction
+// that the lane belongs to, so an op need not know whether lanes run along or across its rows.
+// `for_each_run` visits every position, in arrays of one or more.
+#pragma once
+
+#include <array>
+
+#include "cpu/simd/memory.h"
+#include "cpu/simd/shuffle.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+
+// An element that each access prefetches.
+struct Lookahead {
+  bool wanted;
+  int64_t offset;
+};
+
+// One vector of a slice.
+struct Position {
+  int64_t offset;  // in elements, from the start of the buffer
+  int lanes;       // that may be read and written
+  int64_t step;    // from 0 within the slice
+  Lookahead next = {};
+};
+
+// Vectors in a map's slice: few enough for the L1 cache, and for float32 running sums.
+inline constexpr int64_t kMapSteps = 256;
+
+// Vectors that are computed together before any is stored. One exp after another fills the CPU's
+// scheduler with instructions that cannot start yet.
+inline constexpr int kRunSteps = NORMOPS_VECTOR_BYTES > 16 ? 4 : 2;
+
+template <class Element, size_t... kIndex>
+NORMOPS_INLINE auto array_of(const Element& element, std::index_sequence<kIndex...> /*indices*/) {
+  return std::array{element(int{kIndex})...};
+}
+
+// The array whose element i is element(i).
+template <int kCount, class Element>
+NORMOPS_INLINE auto array_of(const Element& element) {
+  return array_of(element, std::make_index_sequence<kCount>{});
+}
+
+}  // namespace normops::cpu::NORMOPS_ISA
