@@ -5,6 +5,7 @@ case that still fails, and the printed recipe can be pasted into a test: `Recipe
 
 The cases are the same on every run, and differ between instruction sets. NORMOPS_TEST_CASES sets
 how many there are in all, and NORMOPS_TEST_SEED chooses others: see `make test-long`.
+NORMOPS_TEST_SHRINK=0 reports the first failure as it is, which is quicker.
 """
 
 import bisect
@@ -14,14 +15,17 @@ from dataclasses import dataclass, fields
 
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings, strategies
-from support import DTYPES, exponent_range, ops
+from support import DTYPES, NAN_BITS, exponent_range, ops, special_value
 
 CASES = int(os.environ.get("NORMOPS_TEST_CASES", "1500"))
+SHRINKS = os.environ.get("NORMOPS_TEST_SHRINK") != "0"
 SEED = os.environ.get("NORMOPS_TEST_SEED", "0")
 
 RANKS = [1, 0, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6]
-# Every vector width, block size and threshold of the kernels is 1, 3 or 9 times a power of two.
-EDGES = sorted({(odd << n) + step for odd in (1, 3, 9) for n in range(18) for step in (-1, 0, 1)})
+# Every vector width, block size and threshold of the kernels is 1, 3, 7 or 9 times a power of 2.
+EDGES = sorted(
+    {(odd << n) + step for odd in (1, 3, 7, 9) for n in range(18) for step in (-1, 0, 1)}
+)
 # Most faults show in small tensors, which are also the cheapest. The largest are cut into chunks.
 ELEMENT_LIMITS = [2**7] * 3 + [2**10] * 5 + [2**13] * 6 + [2**15, 70_000]
 
@@ -105,14 +109,13 @@ class Recipe(Terse):
         values = PATTERNS[self.pattern](self.shape) * 2.0**half * 2.0 ** (self.exponent - half)
         info = torch.finfo(self.dtype)
         values = values.clamp(info.min, info.max).to(self.dtype).contiguous()
-        named = {"max": info.max, "-max": info.min, "least": info.tiny * info.eps}
         for name, share in self.specials if values.numel() else ():
             where = torch.randint(values.numel(), [max(1, int(share * values.numel()))])
-            values.view(-1)[where] = named[name] if name in named else float(name)
+            values.view(-1)[where] = special_value(name, self.dtype)
         return self.layout.place(values)
 
 
-NOT_FINITE = ("nan", "inf", "-inf")
+NOT_FINITE = ("nan", "inf", "-inf", *NAN_BITS)
 SPECIALS = (*NOT_FINITE, "0", "-0", "least", "max", "-max")
 
 
@@ -210,7 +213,7 @@ def for_all(draw_case, share):
         max_examples=math.ceil(CASES * share),
         deadline=None,
         database=None,
-        phases=[Phase.generate, Phase.shrink],
+        phases=[Phase.generate, Phase.shrink] if SHRINKS else [Phase.generate],
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),  # about speed, and the unchanging `device`
     )

@@ -14,6 +14,13 @@ HAS_GPU = "cuda" in devices()
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 ACTIVATIONS = ["none", "silu", "gelu", "gelu_tanh"]
 
+# NaNs that trip code which works on bits, from those of infinity and of all but the sign.
+NAN_BITS = {
+    "signalling nan": lambda infinity, _: infinity + 1,
+    "highest nan": lambda infinity, magnitude: infinity | magnitude,
+    "negative nan": lambda infinity, _: infinity | -1,
+}
+
 # [outer, reduced, inner] on both sides of each kernel's thresholds, for vectors of 2 to 16 lanes.
 GEOMETRIES = [
     *[(37, reduced, 1) for reduced in (1, 2, 3, 8, 15, 16, 17, 33, 48, 49, 64, 65, 197)],
@@ -53,6 +60,16 @@ def exponent_range(dtype):
     """The powers of two of the least subnormal, and just above the largest number."""
     info = torch.finfo(dtype)
     return round(math.log2(info.tiny * info.eps)), round(math.log2(info.max))
+
+
+def special_value(name, dtype):
+    """A number as `float` reads it, an end of the dtype's range, or one of NAN_BITS."""
+    info = torch.finfo(dtype)
+    if name in NAN_BITS:
+        bits = torch.tensor(math.inf, dtype=dtype).view(getattr(torch, f"int{info.bits}"))
+        return NAN_BITS[name](bits, 2 ** (info.bits - 1) - 1).view(dtype)
+    ends = {"max": info.max, "-max": info.min, "least": info.tiny * info.eps}
+    return torch.tensor(ends[name] if name in ends else float(name), dtype=dtype)
 
 
 def shape_id(shape):

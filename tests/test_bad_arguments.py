@@ -119,6 +119,8 @@ def refusal(op_name, arguments):
 
 def assert_names(message, op_name, name=r"\w+"):
     public_name = {"_max": "amax", "_min": "amin"}.get(op_name, op_name)
+    if op_name == "_truncated_normal_streams" and name == "key":
+        name = "(key|counter)"  # more keys are fine, and it is the counters that are then too few
     assert re.search(rf"normops::({op_name}|{public_name}): .*\b{name}\b", message), message
     assert "INTERNAL ASSERT" not in message
 
@@ -138,7 +140,7 @@ def test_wrong_value_is_named_alike_on_every_device(op_name, name):
             arguments[name] = mistake(arguments[name]) if callable(mistake) else mistake
             messages.add(refusal(op_name, arguments))
         (message,) = messages
-        assert_names(message, op_name, r"\w+" if op_name[0] == "_" else name)
+        assert_names(message, op_name, name)
 
 
 @arguments_where(can_be_wrong)
@@ -164,6 +166,24 @@ def test_tensor_on_another_device(op_name, name, device):
     assert_names(message, op_name, name)
     assert "meta" in message
     assert device in message
+
+
+@arguments_where(lambda op, argument: has_company(op, argument) and str(argument.type) == "Tensor")
+def test_none_for_a_tensor(op_name, name):
+    arguments = valid_arguments(OPERATORS[op_name]) | {name: None}
+    assert_names(refusal(op_name, arguments), op_name, name)
+
+
+@arguments_where(lambda _, argument: is_tensor(argument))
+@pytest.mark.parametrize("step", [1, 2], ids=["dense", "strided"])
+def test_tensor_whose_storage_was_freed(op_name, name, step, device):
+    """As FSDP frees its parameters'. The null pointer must not pass for an absent tensor."""
+    arguments = valid_arguments(OPERATORS[op_name])
+    arguments[name] = arguments[name].repeat_interleave(step, -1)[..., ::step]
+    arguments[name].untyped_storage().resize_(0)
+    message = refusal(op_name, arguments)
+    assert_names(message, op_name, name)
+    assert "storage" in message
 
 
 @arguments_where(lambda _, argument: is_tensor(argument))

@@ -3,7 +3,16 @@ import math
 import pytest
 import torch
 from checks import check_extrema, with_gradients
-from support import GEOMETRIES, largest_allocation, ops, shape_id, views_like
+from support import (
+    GEOMETRIES,
+    NAN_BITS,
+    WALKS,
+    largest_allocation,
+    ops,
+    shape_id,
+    special_value,
+    views_like,
+)
 
 DIM_SETS = [[0], [1], [-1], [0, 1], [2, 0], [2, 1], [0, 1, 2]]
 
@@ -30,6 +39,14 @@ def test_values_and_indices(shape, dtype, device):
         torch.full(shape, -math.inf),
     ):
         check_extrema(x.to(dtype), [1])
+
+
+@pytest.mark.parametrize("kind", NAN_BITS)
+@pytest.mark.parametrize("shape", WALKS, ids=shape_id)
+def test_any_nan_beats_infinity(shape, kind, dtype, device):
+    x = torch.randn(shape).to(dtype)
+    x[:, 0], x[:, 1], x[:, -2] = math.inf, -math.inf, special_value(kind, dtype)
+    check_extrema(x, [1])
 
 
 @pytest.mark.parametrize("dims", DIM_SETS, ids=str)

@@ -44,6 +44,11 @@ def test_gradient_whose_product_with_the_input_is_out_of_range(size, grad, devic
     check_l2_normalize(torch.tensor([3.0, 4]) * size, [0], grad=torch.tensor([grad, 0]))
 
 
+def test_gradient_near_the_maximum_for_an_input_near_the_minimum(device):
+    _, dx = check_l2_normalize(torch.ones(64) * 2.0**-125, [0], grad=torch.tensor([16.0, -16] * 32))
+    assert dx.abs().tolist() == [2.0**126] * 64
+
+
 def test_ends_of_the_range(dtype, device):
     info = torch.finfo(dtype)
     for value in (info.max, info.tiny * info.eps):

@@ -59,7 +59,7 @@ def test_softmax(device, case):
 
 def l2_normalize_case(choose):
     shape, dtype = choose.shape(), choose.dtype()
-    x = choose.tensor(shape, dtype, (-10, 1024))
+    x = choose.tensor(shape, dtype)
     # The gradient jumps where the norm is eps, so that is never a round number.
     near_the_norm = math.ldexp(0.7, min(x.exponent + choose.between(-6, 6), 1023))
     return {
