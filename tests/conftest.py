@@ -2,9 +2,22 @@ import contextlib
 
 import pytest
 import torch
-from support import DTYPES, HAS_GPU
+from support import DTYPES, HAS_GPU, ops
 
 import torch_normops
+
+
+def pytest_addoption(parser):
+    parser.addoption("--expect-kernels", help="stop unless this instruction set is the one in use")
+
+
+def pytest_configure(config):
+    """A run that is meant for other kernels must not pass on the usual ones."""
+    expected, in_use = config.getoption("expect_kernels"), ops._cpu_instruction_set()
+    if expected not in (None, in_use):
+        raise pytest.UsageError(
+            f"expected the {expected} kernels, but the {in_use} ones are in use"
+        )
 
 
 @pytest.fixture(autouse=True)
@@ -32,6 +45,7 @@ def dtype(request):
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("started_first") is None)
     for item in items:
         if "device" in item.fixturenames:
             item.add_marker("kernel")

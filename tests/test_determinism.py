@@ -2,16 +2,12 @@
 
 import pytest
 import torch
-from checks import with_gradients
-from support import at_odd_offset, channels_last, ops, shape_id, threads
+from checks import assert_same_bits, with_gradients
+from support import SAMPLEWISE, at_odd_offset, channels_last, ops, shape_id, threads
 
 SHAPES = [(999, 12, 2), (67, 300, 1), (3, 40_002, 1), (3, 9000, 3), (3, 6, 5000), (3, 600, 100)]
 CALLS = {
-    "softmax": lambda x: ops.softmax(x, [1]),
-    "log_softmax": lambda x: ops.log_softmax(x, [1]),
-    "l2_normalize": lambda x: ops.l2_normalize(x, [1]),
-    "amax": lambda x: ops.amax(x, [1]),
-    "group_norm": lambda x: ops.group_norm(x, 3, activation="silu")[0],
+    **SAMPLEWISE,
     "group_norm, channels last": lambda x: ops.group_norm(channels_last(x), 3)[0],
 }
 pytestmark = pytest.mark.kernel
@@ -24,10 +20,10 @@ def test_threads_alignment_and_batch(name, shape):
     x[0] *= 1e-30  # sends a neighbour down any path for extreme values
     grad = torch.randn_like(call(x))
     expected = with_gradients(call, [x], grad)
-    for count in (1, 3, 8):
+    for count in (1, 2, 3, 8):
         with threads(count):
             ours = with_gradients(call, [at_odd_offset(x)], at_odd_offset(grad))
-        torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+        assert_same_bits(ours, expected)
     assert torch.equal(call(x[1:2]), expected[0][1:2])
 
 

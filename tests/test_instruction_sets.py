@@ -1,31 +1,25 @@
-"""Runs the kernel tests again on each instruction set below the one that this process uses."""
+"""Runs the kernel tests again on each instruction set that the CPU has."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+import math
 
 import pytest
-from support import ops
-
-CAPABILITIES = {"baseline": "default", "avx2": "avx2", "avx512": "avx512"}
-LOWER_SETS = list(CAPABILITIES)[: list(CAPABILITIES).index(ops._cpu_instruction_set())]
+from processes import CAPABILITIES, instruction_sets, pytest_command, run
+from random_cases import CASES
 
 
-@pytest.mark.parametrize("name", LOWER_SETS)
+def run_on(name, *arguments, **variables):
+    command = pytest_command(*arguments, instruction_set=name)
+    run(*command, ATEN_CPU_CAPABILITY=CAPABILITIES[name], **variables)
+
+
+@pytest.mark.started_first
+@pytest.mark.parametrize("name", instruction_sets()[:-1])  # this process tests the last
 def test_kernels_pass_on(name):
-    def python(*arguments):
-        return subprocess.run(
-            [sys.executable, *arguments],
-            env={**os.environ, "ATEN_CPU_CAPABILITY": CAPABILITIES[name]},
-            cwd=Path(__file__).parents[1],
-            capture_output=True,
-            text=True,
-        )
+    run_on(name, "-m", "kernel and not large and not slow")
 
-    chosen = python(
-        "-c", "import torch, torch_normops; print(torch.ops.normops._cpu_instruction_set())"
-    )
-    assert chosen.stdout.strip() == name, chosen.stderr
-    tests = python("-m", "pytest", "-q", "-m", "kernel and not large", "-p", "no:cacheprovider")
-    assert tests.returncode == 0, tests.stdout[-6000:] + tests.stderr[-2000:]
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", instruction_sets())
+def test_a_share_of_the_random_cases_passes_on(name):
+    share = math.ceil(CASES / len(instruction_sets()))
+    run_on(name, "tests/test_properties.py", NORMOPS_TEST_CASES=share)

@@ -79,8 +79,9 @@ def test_any_slice_can_be_made_alone(dtype, device):
     whole = draw(30_000, dtype)
     for offset, count in [(0, 1), (1, 1), (3, 2), (5, 2047), (2047, 4100), (9999, 20_001)]:
         assert torch.equal(draw(count, dtype, offset=offset), whole[offset : offset + count])
-    with threads(3):
-        assert torch.equal(draw(30_000, dtype), whole)
+    for count in (1, 2, 3, 8):
+        with threads(count):
+            assert torch.equal(draw(200_000, dtype)[-30_000:], draw(30_000, dtype, offset=170_000))
 
 
 @pytest.mark.parametrize("offset", [2**31, 2**40 + 4, 2**62 + 2**58])

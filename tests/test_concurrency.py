@@ -1,0 +1,95 @@
+"""Python threads and forked workers. test_determinism.py has PyTorch's own threads."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from checks import assert_same_bits, with_gradients
+from support import SAMPLEWISE, WALKS, ops, threads
+
+import torch_normops
+from torch_normops import functional, random
+
+KEY_AND_COUNTER = random.key_counter((1, 2))
+KERNEL_CALLS = {
+    **SAMPLEWISE,
+    "group_norm_": lambda x: ops.group_norm_(x, 1),
+    "truncated_normal": lambda x: ops.stateless_truncated_normal(x.shape, *KEY_AND_COUNTER),
+    "functional.group_norm": lambda x: functional.group_norm(x, 1),
+    "functional.softmax": lambda x: functional.softmax(x, 1),
+    "functional.log_softmax": lambda x: functional.log_softmax(x, 1),
+    "functional.normalize": functional.normalize,
+    "functional.max": lambda x: functional.max(x, 1),
+    "functional.argmax": functional.argmax,
+    "functional.aminmax": functional.aminmax,
+}
+
+
+def every_result(seed):
+    """Forward and backward, for every family, on a tensor of this seed's own."""
+    with torch_normops.strict():
+        x = random.truncated_normal(WALKS[seed % len(WALKS)], (seed, 0))
+        results = [x, functional.softmax(x, 1), functional.group_norm(x, 1)]
+        for call in SAMPLEWISE.values():
+            results += with_gradients(call, [x], call(x))
+        return results
+
+
+def test_python_threads_at_once():
+    seeds, workers = range(12), 4
+    expected, together = [every_result(seed) for seed in seeds], threading.Barrier(workers)
+
+    def work(seed):
+        together.wait()
+        return every_result(seed)
+
+    with ThreadPoolExecutor(workers) as pool:
+        for results, alone in zip(pool.map(work, [*seeds] * 3), expected * 3, strict=True):
+            assert_same_bits(results, alone)
+
+
+def lets_another_thread_run(call):
+    """With switching turned off, another thread can run only if the call releases the GIL."""
+    go, has_run, results = threading.Event(), [], []
+    other = threading.Thread(target=lambda: has_run.append(go.wait()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        other.start()
+        go.set()
+        while not has_run and len(results) < 200:
+            results.append(call())  # kept, since freeing a tensor releases the GIL too
+        return bool(has_run)
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+@pytest.mark.parametrize("name", KERNEL_CALLS)
+def test_the_gil_is_released_during_a_kernel(name):
+    x = torch.randn(8, 256, 256)
+    KERNEL_CALLS[name](x)
+    assert lets_another_thread_run(lambda: KERNEL_CALLS[name](x))
+
+
+def test_a_call_that_keeps_the_gil_would_be_noticed():
+    assert not lets_another_thread_run(lambda: sum(range(20_000)))
+
+
+@pytest.mark.slow
+def test_workers_forked_after_the_thread_pool_has_run():
+    seeds = range(8)
+    with threads(2):
+        expected = [every_result(seed) for seed in seeds]
+        loader = torch.utils.data.DataLoader(
+            seeds,
+            batch_size=None,
+            collate_fn=lambda seed: [result.numpy() for result in every_result(seed)],
+            num_workers=2,
+            multiprocessing_context="fork",
+            timeout=300,
+        )
+        for arrays, in_parent in zip(loader, expected, strict=True):
+            assert_same_bits([torch.from_numpy(array) for array in arrays], in_parent)

@@ -1,0 +1,33 @@
+# Shared by the builds of the package in which other kernels stand in for the CPU's. Each sets OUT
+# and lists its objects as prerequisites of $(OUT)/library.so. Run them from the repository's root,
+# after the ordinary build, whose operators they reuse, less any object named in REPLACED.
+FACTS := $(shell python -c 'import torch, torch_normops; print(torch.__path__[0], torch.__version__, torch.ops.normops._cpu_instruction_set())')
+TORCH := $(word 1,$(FACTS))
+BUILT := $(wildcard build/temp.*-torch-$(word 2,$(FACTS)))
+WIDEST_SET := $(word 3,$(FACTS))
+built = $(patsubst %.cpp,$(BUILT)/$(1)/%.o,$(2))
+OPERATORS := $(call built,.,$(filter-out csrc/cpu/% csrc/cuda/% csrc/python/%,$(wildcard csrc/*/*.cpp)))
+
+COMMON_FLAGS := -std=c++17 -fPIC -ffp-contract=off -Wall -Wextra \
+	$(if $(filter 1,$(NORMOPS_WERROR)),-Werror)
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+
+# The CPU kernels, for each of setup.py's instruction sets in its link order.
+CPU_KERNELS := $(wildcard csrc/cpu/kernels/*.cpp)
+CPU_FLAGS := $(COMMON_FLAGS) -Wno-psabi -fno-math-errno -fvisibility=hidden -Icsrc \
+	-isystem $(TORCH)/include
+INSTRUCTION_SETS := baseline $(if $(filter x86_64,$(shell uname -m)),avx2 avx512)
+avx2_FLAGS := -march=x86-64-v3
+avx512_FLAGS := -march=x86-64-v4
+
+.PHONY: package
+package: $(OUT)/library.so
+	@rm -rf $(OUT)/torch_normops
+	@cp -r torch_normops $(OUT)/torch_normops
+	@cp $< $(OUT)/torch_normops/_C.*so
+
+$(OUT)/library.so: $(OPERATORS)
+	@$(CXX) -shared $(filter-out $(OPERATORS),$^) $(filter-out $(REPLACED),$(OPERATORS)) -o $@ \
+		$(LINK_FLAGS) -L$(TORCH)/lib -lc10 -ltorch_cpu
+
+-include $(shell find $(OUT) -name '*.d' 2>/dev/null)
