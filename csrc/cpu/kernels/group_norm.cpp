@@ -96,7 +96,7 @@ class GroupNorm {
     std::fill_n(pivots, 3 * chunk.channels, S{});
 
     GroupChunk leading = chunk;
-    leading.pixels = smaller<int64_t>(chunk.pixels, kColumnRows);
+    leading.pixels = smaller(chunk.pixels, kColumnRows);
     const S share = S{1} / static_cast<S>(leading.pixels);
     tiling_.for_each_interleaved_slice(
         leading, [&](const auto& slice, const auto& channels)
@@ -166,14 +166,11 @@ class GroupNorm {
   template <Activation kActivation>
   void normalize(const GroupChunk& chunk, const ChannelNorms<S> norms) const {
     const Buffers<T> io = io_;
-    // Without an activation this is a copy, which is quicker with half as many streams.
-    constexpr int kRows = kActivation == Activation::None ? kColumnRows / 2 : kColumnRows;
-    tiling_.template for_each_slice<kRows>(
-        chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
-          const auto norm = norms.template of<kActivation>(channels);
-          write_slice(slice, io,
-                      [&](Position at) NORMOPS_BODY { return norm.forward(io.source_at(at)); });
-        });
+    tiling_.for_each_slice(chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+      const auto norm = norms.template of<kActivation>(channels);
+      write_slice(slice, io,
+                  [&](Position at) NORMOPS_BODY { return norm.forward(io.source_at(at)); });
+    });
   }
 
   const GroupNormArgs& args_;

@@ -21,16 +21,28 @@ class GroupBatch {
   static constexpr int kMostGroups = 512;
 
   GroupBatch(uint64_t key, Counter first, int groups) : key_(key), first_(first) {
+    const auto numbers_from = [](int group) NORMOPS_BODY {
+      return reinterpret<Bits>(lane_numbers<V>() + group);
+    };
+    // Ten rounds of Philox, then a logarithm and a root, are too long a chain for the CPU to see
+    // past. So they are two loops, each over two vectors at a time.
+    constexpr int kStride = 2 * kWidth<V>;
+    std::array<PhiloxBlock<V>, 2> blocks[kMostGroups / kStride];
+    for (int group = 0; group < groups; group += kStride) {
+      blocks[group / kStride] = {block_of(numbers_from(group), 0),
+                                 block_of(numbers_from(group + kWidth<V>), 0)};
+    }
     int short_count = 0;
-    for (int group = 0; group < groups; group += kWidth<V>) {
-      const Bits numbers = reinterpret<Bits>(lane_numbers<V>() + group);
-      const Candidates<V> drawn = draw_block(numbers, 0);
-      const auto is_short = farthest(drawn) > Stream<S>::kBound - Stream<S>::kDoubt;
-      for (int lane = 0; lane < kWidth<V>; ++lane) {
-        short_groups_[short_count] = group + lane;
-        short_count -= is_short[lane];  // a true lane is -1
-      }
+    const auto keep = [&](int group, const Candidates<V>& drawn) NORMOPS_BODY {
       store_by_group(values_ + group * kGroupSize, drawn);
+      short_count += store_selected(short_groups_ + short_count, numbers_from(group),
+                                    farthest(drawn) > Stream<S>::kBound - Stream<S>::kDoubt);
+    };
+    for (int group = 0; group < groups; group += kStride) {
+      const Candidates<V> first_half = candidates(blocks[group / kStride][0]);
+      const Candidates<V> second_half = candidates(blocks[group / kStride][1]);
+      keep(group, first_half);
+      keep(group + kWidth<V>, second_half);
     }
     for (int i = 0; i < short_count; i += kWidth<V>) {
       complete(short_groups_ + i, lanes_for<V>(short_count - i));
@@ -43,8 +55,8 @@ class GroupBatch {
   using V = Vector<S>;
   using Bits = BitsOf<V>;
 
-  NORMOPS_INLINE Candidates<V> draw_block(Bits groups, uint32_t step) const {
-    return candidates(philox<V>(key_, first_, (groups << Stream<S>::kGroupShift) + step));
+  NORMOPS_INLINE PhiloxBlock<V> block_of(Bits groups, uint32_t step) const {
+    return philox<V>(key_, first_, (groups << Stream<S>::kGroupShift) + step);
   }
 
   static NORMOPS_INLINE V farthest(const Candidates<V>& drawn) {
@@ -65,25 +77,28 @@ class GroupBatch {
   // Fills up `count` groups from their first two blocks.
   void complete(const BitsOf<S>* groups, int count) {
     Bits numbers{};
-    Candidates<V> first_block{};
-    for (int lane = 0; lane < count; ++lane) {
-      numbers[lane] = groups[lane];
-      for (int i = 0; i < kGroupSize; ++i) {
-        first_block.value[i][lane] = values_[groups[lane] * kGroupSize + i];
-      }
+    Candidates<V> first_block;
+    S by_group[kGroupSize * kWidth<V>];
+    for (int lane = 0; lane < kWidth<V>; ++lane) {
+      const BitsOf<S> group = groups[smaller(lane, count - 1)];
+      std::memcpy(by_group + lane * kGroupSize, values_ + group * kGroupSize,
+                  sizeof(Candidates<S>));
     }
+    std::memcpy(&numbers, groups, sizeof numbers);
+    const Candidates<V> second_block = candidates(block_of(numbers, 1));
+    std::memcpy(&first_block, by_group, sizeof first_block);
+    deinterleave(first_block.value);
 
     Candidates<V> kept{};
     IndexOf<V> filled{};
     V clearance = splat<V>(1);
-    for (const Candidates<V>& block : {first_block, draw_block(numbers, 1)}) {
+    for (const Candidates<V>& block : {first_block, second_block}) {
       for (const V& value : block.value) {
         offer(kept, filled, value);
         clearance = smaller(clearance, distance_to_bound(value));
       }
     }
 
-    S by_group[kGroupSize * kWidth<V>];
     store_by_group(by_group, kept);
     for (int lane = 0; lane < count; ++lane) {
       S* group = values_ + groups[lane] * kGroupSize;
@@ -99,7 +114,7 @@ class GroupBatch {
   uint64_t key_;
   Counter first_;
   alignas(V) S values_[kMostGroups * kGroupSize];
-  BitsOf<S> short_groups_[kMostGroups + 1];
+  BitsOf<S> short_groups_[kMostGroups + kWidth<V>]{};  // read and written in whole vectors
 };
 
 // Writes `count` values, from element `position` of the stream on.

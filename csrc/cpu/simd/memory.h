@@ -108,6 +108,25 @@ NORMOPS_INLINE void store(T* to, VectorFor<T> x, int lanes = kWidth<VectorFor<T>
   store_narrowed(to, narrow<T>(x), lanes);
 }
 
+// Stores the lanes where `selected` holds next to each other, and returns how many they are. It may
+// write a whole vector.
+template <class Word, class Mask>
+NORMOPS_INLINE int store_selected(Word* to, Vector<Word> words, Mask selected) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(Word) == 4) {
+    const __mmask16 mask = _mm512_movepi32_mask(reinterpret<__m512i>(selected));
+    _mm512_storeu_si512(to, _mm512_maskz_compress_epi32(mask, reinterpret<__m512i>(words)));
+    return __builtin_popcount(mask);
+  }
+#endif
+  int count = 0;
+  for (int lane = 0; lane < kWidth<Mask>; ++lane) {
+    to[count] = words[lane];
+    count -= selected[lane];  // a true lane is -1
+  }
+  return count;
+}
+
 template <class T>
 NORMOPS_INLINE int lanes_past_alignment(const T* address) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(address) % sizeof(Stored<T>) / sizeof(T));

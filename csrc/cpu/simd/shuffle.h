@@ -89,6 +89,21 @@ NORMOPS_INLINE void interleave(V (&vectors)[kCount]) {
   }
 }
 
+// The inverse of `interleave`.
+template <class V, int kCount>
+NORMOPS_INLINE void deinterleave(V (&vectors)[kCount]) {
+  for (int span = 1; span < kCount; span *= 2) {
+    V unzipped[kCount];
+    for (int i = 0; i < kCount / 2; ++i) {
+      unzipped[i] = shuffle<Unzip<0>>(vectors[2 * i], vectors[2 * i + 1]);
+      unzipped[i + kCount / 2] = shuffle<Unzip<1>>(vectors[2 * i], vectors[2 * i + 1]);
+    }
+    for (int i = 0; i < kCount; ++i) {
+      vectors[i] = unzipped[i];
+    }
+  }
+}
+
 // Applies `combine` to the matching vectors of two structs that consist of nothing but vectors.
 template <class V, class State, class Combine>
 NORMOPS_INLINE State fieldwise(const State& a, const State& b, const Combine& combine) {

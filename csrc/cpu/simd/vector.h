@@ -158,9 +158,16 @@ struct VectorLanes {
       return {even & 0xFFFFFFFFU, even >> 32};
     } else {
       const Pairs odd = multiply_low_halves(pairs >> 32, factor);
+#ifdef __AVX512F__
+      const auto a = reinterpret<__m512i>(even);
+      const auto b = reinterpret<__m512i>(odd);
+      return {reinterpret<Bits>(_mm512_mask_shuffle_epi32(a, 0xAAAA, b, _MM_PERM_CDAB)),
+              reinterpret<Bits>(_mm512_mask_shuffle_epi32(b, 0x5555, a, _MM_PERM_CDAB))};
+#else
       constexpr uint64_t kLow = 0xFFFFFFFFU;
       return {reinterpret<Bits>((even & kLow) | (odd << 32)),
               reinterpret<Bits>((even >> 32) | (odd & ~kLow))};
+#endif
     }
   }
 

@@ -48,21 +48,27 @@ struct Buffers {
   template <size_t kCount, class Value>
   NORMOPS_INLINE void write_run(const std::array<Position, kCount>& run, const Value& value,
                                 bool streamed) const {
-    const auto stored =
-        narrow_each<Result>(array_of<kCount>([&](int i) NORMOPS_BODY { return value(run[i]); }));
-    if (streamed) {
+    const auto each = [&](const auto& body) NORMOPS_BODY {
 #pragma GCC unroll 8
       for (size_t i = 0; i < kCount; ++i) {
-        stream(result + run[i].offset, stored[i]);
+        body(i);
       }
-      return;
+    };
+    // While the buffers fit the cache, prefetching costs this pass more than it saves.
+    if (run[0].next.wanted && streams) {
+      each([&](size_t i) NORMOPS_BODY { prefetch_inputs(run[i].next.offset, 1); });
+      if (!streamed) {
+        each([&](size_t i) NORMOPS_BODY { prefetch(result, run[i].next.offset); });
+      }
     }
-#pragma GCC unroll 8
-    for (size_t i = 0; i < kCount; ++i) {
-      if (run[i].next.wanted) {
-        prefetch(result, run[i].next.offset);
-      }
-      store_narrowed(result + run[i].offset, stored[i], run[i].lanes);
+    const auto stored = narrow_each<Result>(array_of<kCount>([&](int i) NORMOPS_BODY {
+      return value(Position{run[i].offset, run[i].lanes, run[i].step});
+    }));
+    if (streamed) {
+      each([&](size_t i) NORMOPS_BODY { stream(result + run[i].offset, stored[i]); });
+    } else {
+      each([&](size_t i)
+               NORMOPS_BODY { store_narrowed(result + run[i].offset, stored[i], run[i].lanes); });
     }
   }
 
@@ -92,8 +98,8 @@ struct Buffers {
 
  private:
   // A line that is part streamed and part stored is slow.
-  template <int kFullRows>
-  NORMOPS_INLINE bool fills_whole_lines(const ColumnSlice<V, kFullRows>& slice) const {
+  template <bool kFull>
+  NORMOPS_INLINE bool fills_whole_lines(const ColumnSlice<V, kFull>& slice) const {
     return slice.stride % kWidth<V> == 0 && lanes_past_alignment(result) == 0;
   }
 
@@ -114,13 +120,24 @@ template <class V, class Io, class Value>
 NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Value& value) {
   // From this length on, a row is worth a partial step that aligns the stores after it.
   constexpr int64_t kLeastAligned = 64 * kWidth<V>;
-  constexpr int64_t kRun = kRunSteps * kWidth<V>;
   const int skew = lanes_past_alignment(io.result + slice.offset);
   const bool aligns = slice.rows >= kLeastAligned;
-  const bool streamed = io.streams && (aligns || (skew == 0 && slice.rows % kRun == 0));
+  const bool streamed = io.streams && (aligns || (skew == 0 && slice.rows % (2 * kWidth<V>) == 0));
   const int64_t end = slice.offset + slice.rows;
   int64_t next = slice.offset;
   int64_t stop = aligns && skew != 0 ? next + kWidth<V> - skew : next;
+  const auto write_runs = [&](auto steps) NORMOPS_BODY {
+    constexpr int64_t kRun = steps.value * kWidth<V>;
+#pragma GCC unroll 1
+    for (; next + kRun <= end; next += kRun) {
+      if (streamed) {
+        io.prefetch_inputs(next + io.ahead, kRun);  // streaming leaves the read path idle
+      }
+      const auto run = array_of<steps.value>(
+          [&](int i) NORMOPS_BODY { return Position{next + i * kWidth<V>, kWidth<V>, 0}; });
+      io.write_run(run, value, streamed);
+    }
+  };
   // Two rounds of single steps, around the runs, share one copy of the code.
   for (;; stop = end) {
 #pragma GCC unroll 1
@@ -129,17 +146,13 @@ NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Va
       io.write_run(std::array{at}, value, /*streamed=*/false);
       next += at.lanes;
     }
-    for (; next + kRun <= end; next += kRun) {
-      if (streamed) {
-        io.prefetch_inputs(next + io.ahead, kRun);  // streaming leaves the read path idle
-      }
-      const auto run = array_of<kRunSteps>(
-          [&](int i) NORMOPS_BODY { return Position{next + i * kWidth<V>, kWidth<V>, 0}; });
-      io.write_run(run, value, streamed);
-    }
     if (next == end) {
       return;
     }
+    if constexpr (kRunSteps<V> > 2) {
+      write_runs(std::integral_constant<int, kRunSteps<V>>{});
+    }
+    write_runs(std::integral_constant<int, 2>{});
   }
 }
 

@@ -5,8 +5,12 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
-// With kFullRows, the slice has just that many rows and all of its lanes, and is unrolled.
-template <class V, int kFullRows = 0>
+// Rows in one column slice. Each is a stream of its own to the hardware prefetcher, and at a
+// power-of-two stride they all compete for one cache set.
+inline constexpr int64_t kColumnRows = 8;
+
+// A full slice has kColumnRows rows and all of its lanes, and is unrolled.
+template <class V, bool kFull = false>
 struct ColumnSlice {
   static constexpr int64_t kMostSteps = kMapSteps;
 
@@ -33,15 +37,14 @@ struct ColumnSlice {
 
   template <class Visit>
   NORMOPS_INLINE void for_each_run(const Visit& visit) const {
-    constexpr int kSteps = kFullRows > 0 ? kRunSteps : 1;
-    const int64_t count = kFullRows > 0 ? kFullRows : rows;
-    // Unrolled further, GCC keeps a pointer for every row and buffer, and spills most of them.
+    constexpr int kSteps = kFull ? kRunSteps<V> : 1;
+    const int64_t count = kFull ? kColumnRows : rows;
 #pragma GCC unroll 1
     for (int64_t first = 0; first < count; first += kSteps) {
       visit(array_of<kSteps>([&](int i) NORMOPS_BODY {
         const int64_t step = first + i;
         return Position{offset + step * stride,
-                        kFullRows > 0 ? kWidth<V> : lanes,
+                        kFull ? kWidth<V> : lanes,
                         step,
                         {next.wanted, next.offset + step * next_stride}};
       }));
@@ -49,25 +52,21 @@ struct ColumnSlice {
   }
 };
 
-// Rows in one column slice. Each is a stream of its own to the hardware prefetcher, and at a
-// power-of-two stride they all compete for one cache set.
-inline constexpr int kColumnRows = 8;
-
 // A rectangle of a row-major matrix.
 struct Tile {
   int64_t offset, stride;
   int64_t first_row, rows, columns;
 };
 
-// Covers a tile with column slices of kRows rows, band by band so that memory is read in long
+// Covers a tile with column slices, band by band so that memory is read in long
 // runs, calling visit(slice, strip). A strip is one vector's worth of columns.
 //
 // Hardware prefetchers lose track between bands, so each fetches the next: twice as fast when the
 // data comes from main memory. A contiguous band is fetched in address order. Otherwise the aim is
 // a little to the side, so as not to fight the current band for a cache set: 15% faster.
-template <class V, int kRows = kColumnRows, class Visit>
+template <class V, class Visit>
 NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
-  static_assert(kRows % kRunSteps == 0);
+  constexpr int64_t kRows = kColumnRows;
   constexpr int64_t kLanes = kWidth<V>;
   const bool contiguous = tile.columns == tile.stride;
   const int64_t ahead = kRows * tile.stride + (contiguous ? 0 : 7 * kLanes);
@@ -75,7 +74,7 @@ NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
   const int64_t ahead_by_row = contiguous ? kLanes : tile.stride;
   for (int64_t row = 0; row < tile.rows; row += kRows) {
     const int64_t band = tile.offset + row * tile.stride;
-    const int64_t rows = smaller<int64_t>(kRows, tile.rows - row);
+    const int64_t rows = smaller(kRows, tile.rows - row);
     const auto visit_strip = [&](auto kind, int64_t strip, int lanes) NORMOPS_BODY {
       visit(decltype(kind){band + strip * kLanes,
                            tile.stride,
@@ -88,7 +87,7 @@ NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
     };
     const int64_t full_strips = rows == kRows ? tile.columns / kLanes : 0;
     for (int64_t strip = 0; strip < full_strips; ++strip) {
-      visit_strip(ColumnSlice<V, kRows>{}, strip, kLanes);
+      visit_strip(ColumnSlice<V, true>{}, strip, kLanes);
     }
     for (int64_t strip = full_strips; strip * kLanes < tile.columns; ++strip) {
       visit_strip(ColumnSlice<V>{}, strip, lanes_for<V>(tile.columns - strip * kLanes));

@@ -132,8 +132,9 @@ struct RowSlice {
     int64_t next = offset;
     int64_t step = 0;
     if constexpr (kIsPlain) {
-      for (; next + kRunSteps * stride <= end; next += kRunSteps * stride, step += kRunSteps) {
-        visit(array_of<kRunSteps>(
+      constexpr int kSteps = kRunSteps<V> > 2 ? 4 : 2;
+      for (; next + kSteps * stride <= end; next += kSteps * stride, step += kSteps) {
+        visit(array_of<kSteps>(
             [&](int i) NORMOPS_BODY { return Position{next + i * stride, kWidth<V>, step + i}; }));
       }
     }

@@ -31,7 +31,9 @@ inline constexpr int64_t kMapSteps = 256;
 
 // Vectors that are computed together before any is stored. One exp after another fills the CPU's
 // scheduler with instructions that cannot start yet.
-inline constexpr int kRunSteps = NORMOPS_VECTOR_BYTES > 16 ? 4 : 2;
+// With 32 registers, 8 was 12% faster than 4. float64 is not worth the compile time.
+template <class V>
+inline constexpr int kRunSteps = kIsFloat32<V> ? NORMOPS_VECTOR_BYTES / 8 : 2;
 
 template <class Element, size_t... kIndex>
 NORMOPS_INLINE auto array_of(const Element& element, std::index_sequence<kIndex...> /*indices*/) {
