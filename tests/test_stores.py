@@ -1,0 +1,56 @@
+"""The CPU kernels' ways of writing a result: rounded singly or in pairs, cached or streamed."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from checks import with_gradients
+from support import SAMPLEWISE, channels_last, ops, shape_id
+
+pytestmark = pytest.mark.kernel
+
+
+def last_level_cache_bytes():
+    size = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
+    return int(size.read_text().strip().removesuffix("K")) * 1024 if size.exists() else 2**22
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["first", "last"])
+def test_results_are_rounded_to_nearest_even(narrow, layout):
+    """Every upper half of a float32, beside each tie: subnormals, overflow and NaN among them."""
+    upper = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
+    for lower in (0, 0x0FFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF):
+        bias = (upper | lower).view(torch.float32)
+        # A constant group normalizes to 0, which leaves the bias. 35 pixels are a pair and a tail.
+        x = layout(torch.ones(1, len(bias), 35, dtype=narrow))
+        output = ops.group_norm(x, 1, bias=bias)[0]
+        expected = bias.to(narrow).view(1, -1, 1).expand_as(output)
+        assert ((output == expected) | (output.isnan() & expected.isnan())).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("name", "sample", "layout"),
+    [
+        ("softmax", (512,), torch.clone),
+        ("softmax", (50257,), torch.clone),
+        ("log_softmax", (20, 64), torch.clone),
+        ("l2_normalize", (1027,), torch.clone),
+        ("l2_normalize", (20, 50), torch.clone),
+        ("group_norm", (6, 1027), torch.clone),
+        ("group_norm_silu", (48, 100), channels_last),
+    ],
+    ids=lambda value: shape_id(value) if isinstance(value, tuple) else None,
+)
+def test_a_result_too_large_for_the_cache_equals_its_parts(name, sample, layout, dtype):
+    samples = math.ceil(0.4 * last_level_cache_bytes() / (math.prod(sample) * dtype.itemsize))
+    x, grad = (layout(torch.empty(samples, *sample, dtype=dtype).uniform_(-2, 2)) for _ in range(2))
+    whole = with_gradients(SAMPLEWISE[name], [x], grad)
+    parts = [
+        with_gradients(SAMPLEWISE[name], [x_part], grad_part)
+        for x_part, grad_part in zip(x.chunk(4), grad.chunk(4), strict=True)
+    ]
+    for result, pieces in zip(whole, zip(*parts, strict=True), strict=True):
+        assert torch.equal(result, torch.cat(pieces))
