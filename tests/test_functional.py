@@ -8,7 +8,6 @@ import sys
 import threading
 import weakref
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,8 +35,7 @@ CALLS = [
     ("aminmax", (), {"dim": 2, "keepdim": True}),
     ("max", (torch.tensor(1), True), {}),
     ("min", (), {"out": None}),
-    ("amax", (np.int64(2),), {"out": None}),
-    ("normalize", (), {"eps": np.float32(3)}),
+    ("amax", (2,), {"out": None}),
     *[(name, (), {"axis": 1, "keepdims": True}) for name in ("max", "argmin", "amax", "aminmax")],
 ]
 LAYOUTS = {
@@ -92,6 +90,12 @@ def test_plain_calls_skip_torch_ops(name, args, kwargs, monkeypatch):
     assert sum(event.name.startswith("normops::") for event in profile.events()) == 1
 
 
+def test_takes_numpy_scalars():
+    np, x = pytest.importorskip("numpy"), torch.randn(3, 4)
+    ours = functional.normalize(x, dim=np.int64(0), eps=np.float32(3))
+    assert torch.equal(ours, functional.normalize(x, dim=0, eps=3))
+
+
 def test_direct_calls_leak_no_references():
     x, dims = torch.randn(2, 4), (0, 1)
     watched = x, dims, torch.return_types.max
@@ -129,7 +133,7 @@ def test_other_threads_run_during_a_kernel():
 X, EMPTY = torch.ones(2, 4, 3), torch.ones(2, 0, 3)
 MISTAKES = [
     *[(name, (EMPTY, *dim), {}) for name in ("max", "argmax", "amin") for dim in ((), (1,))],
-    *[(name, (X, dim), {}) for name in ("min", "argmin", "amax") for dim in (True, 1.0, 3, "0")],
+    *[(name, (X, dim), {}) for name in ("min", "argmin", "amax") for dim in (True, 1.0, 3)],
     *[(name, (X, 1, 1), {}) for name in ("max", "argmax", "amax")],
     *[(name, (X, 1), {"axis": 1}) for name in ("max", "argmax", "amax")],
     *[(name, (X,), {"dims": 1}) for name in ("max", "argmax", "aminmax")],
@@ -138,7 +142,6 @@ MISTAKES = [
     ("amax", (X, (1, -2)), {}),
     ("amax", (X, (1.0,)), {}),
     ("max", (X, X, True), {}),
-    ("max", (X, None), {}),
     ("max", (X, 1, True, True), {}),
     ("max", (X,), {"keepdim": False}),
     *[("softmax", (X, dim), {}) for dim in (True, 1.0, 3, -4)],
@@ -181,6 +184,13 @@ def test_softmax_refuses_bad_dims():
         functional.softmax(torch.ones(2, 2), 2)
     with pytest.raises(RuntimeError, match="each dim once"):
         functional.softmax(torch.ones(2, 2), (1, -1))
+
+
+@pytest.mark.parametrize("dim", [None, "channels"])
+def test_max_takes_no_dim_names(dim):
+    """A torch that has named tensors reads these as names, and raises RuntimeError."""
+    with pytest.raises(TypeError, match="max: dim must be an int"):
+        functional.max(X, dim)
 
 
 def test_deliberate_differences():

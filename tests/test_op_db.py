@@ -62,6 +62,11 @@ def evaluate(function, args, kwargs):
     return results, torch.autograd.grad(outputs, leaves, weights) if outputs else ()
 
 
+def amin_and_amax(*args, **kwargs):
+    """torch.aminmax has no derivative in torch 2.11."""
+    return torch.amin(*args, **kwargs), torch.amax(*args, **kwargs)
+
+
 def in_float64(tensor):
     return tensor.detach().double().requires_grad_(tensor.requires_grad)
 
@@ -79,7 +84,8 @@ def test_samples_with_a_kernel(entries, name, dtype):
         like = stock(*args, **kwargs)
         assert type(results) is type(like)
         assert [y.dtype for y in tree_leaves(results)] == [y.dtype for y in tree_leaves(like)]
-        exact = evaluate(stock, *tree_map_only(torch.Tensor, in_float64, (args, kwargs)))
+        formula = amin_and_amax if name == "aminmax" else stock
+        exact = evaluate(formula, *tree_map_only(torch.Tensor, in_float64, (args, kwargs)))
         for got, wanted in zip(tree_leaves((results, grads)), tree_leaves(exact), strict=True):
             finite = wanted[wanted.isfinite()].abs()
             scale = max(1, finite.max().item()) if finite.numel() else 1
@@ -123,6 +129,9 @@ def test_error_inputs(entries):
         sample = error.sample_input
         if getattr(sample.input, "ndim", 0) > 64:  # PyTorch's limit, which the kernels do not have
             assert all(y.numel() == 1 for y in tree_leaves(ours(sample.input, **sample.kwargs)))
+            continue
+        if ours is functional.group_norm and sample.input.numel() == 0:  # refused since torch 2.14
+            assert ours(sample.input, *sample.args).shape == sample.input.shape
             continue
         strictness = torch_normops.strict() if has_kernel(sample) else contextlib.nullcontext()
         with pytest.raises(error.error_type) as failure, strictness:
