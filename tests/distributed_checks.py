@@ -59,6 +59,11 @@ def layouts(mesh, rank):
     return itertools.combinations_with_replacement(choices, mesh.ndim)
 
 
+def strided(mesh, dim):
+    """As FSDP2 shards a dim that tensor parallelism has sharded first, if the mesh has two dims."""
+    return [_StridedShard(dim, split_factor=2), Shard(dim)][-mesh.ndim :]
+
+
 def spread(tensor, mesh, placements=None):
     return distribute_tensor(tensor.detach().clone(), mesh, placements, src_data_rank=None)
 
@@ -100,9 +105,8 @@ def partial_and_strided_input(mesh):
     x, weight, bias = operands()
     share = x / mesh.size() + (mesh.get_rank() - (mesh.size() - 1) / 2)
     partial = DTensor.from_local(share, mesh, [Partial()] * mesh.ndim)
-    strided = spread(x, mesh, [_StridedShard(1, split_factor=2), Shard(1)][: mesh.ndim])
     for call, _ in CALLS[:7]:
-        for input in (partial, strided):
+        for input in (partial, spread(x, mesh, strided(mesh, 1))):
             results = call(input, spread(weight, mesh, [Shard(0)] * mesh.ndim), spread(bias, mesh))
             assert_close(whole(results), tree_leaves(call(x, weight, bias)))
     with pytest.raises(RuntimeError, match="input must not be Partial"):
@@ -134,11 +138,10 @@ def bad_arguments(mesh):
 
 
 def seeded_fill(mesh):
-    strided = [_StridedShard(0, split_factor=2), Shard(0)][: mesh.ndim]
     pending = [[Partial(op), Shard(1)][: mesh.ndim] for op in ("sum", "max")]
     for shape in [(2, 7), (13, 5, 3), (701, 1001), (2, 600_001)]:
         expected = truncated_normal(shape, SEED, 1.0, 0.5, dtype=torch.bfloat16)
-        for placements in [*layouts(mesh, len(shape)), strided, *pending]:
+        for placements in [*layouts(mesh, len(shape)), strided(mesh, 0), *pending]:
             tensor = torch.nn.Parameter(spread(torch.ones_like(expected), mesh, placements))
             with calls() as counts:
                 truncated_normal_(tensor, 1.0, 0.5, seed=SEED)
@@ -174,6 +177,7 @@ def ranks_outside_the_mesh(mesh):
     assert result.shape == (5, 3)
     if dist.get_rank() > 0:
         assert_close(result.full_tensor(), truncated_normal([5, 3], SEED).softmax(0))
+        truncated_normal_(tensor)  # would hang if it waited for rank 0
 
 
 def compiled_operators(mesh):

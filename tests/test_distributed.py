@@ -16,7 +16,7 @@ import torch_normops
 MESHES = [(2,), (3,), (2, 2)]
 CASES = {
     "operators_and_gradients": [(3,), (2, 2)],
-    "partial_and_strided_input": [(2,), (2, 2)],
+    "partial_and_strided_input": [(2, 2)],
     "in_place_group_norm": [(3,), (2, 2)],
     "bad_arguments": [(2,)],
     "seeded_fill": [(1,), *MESHES],

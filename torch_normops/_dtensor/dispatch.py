@@ -116,7 +116,10 @@ def _follow(
 
 
 def _redistributed(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
-    return tensor if tensor.placements == placements else tensor.redistribute(placements=placements)
+    if tensor.placements == placements:
+        return tensor
+    # Torch 2.11 cannot redistribute a tensor that requires grad while grad is disabled.
+    return tensor.detach().redistribute(placements=placements)
 
 
 for _name, _rule in RULES.items():

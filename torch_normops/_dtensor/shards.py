@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 # What all ranks but the first must hold for a pending reduction to give the first one's values.
@@ -56,7 +56,7 @@ def from_first_rank(values: Tensor, like: DTensor) -> Tensor:
     """Broadcasts over the mesh of ``like``."""
     if like.device_mesh.get_coordinate() is None:
         return values
-    return DTensor.from_local(values, like.device_mesh, run_check=True).to_local()
+    return distribute_tensor(values, like.device_mesh).to_local()
 
 
 def _chunk(runs: list[range], count: int, index: int) -> list[range]:
