@@ -48,6 +48,7 @@ def test_a_backward_pass_notices_the_write():
     [
         (torch.zeros(300_000).expand(2, -1), {}, "must not overlap itself"),
         (torch.zeros(3, dtype=torch.int32), {}, "dtype must be"),
+        (torch.zeros(3).to_sparse(), {}, "must be dense"),
         (torch.zeros(3), {"std": -1.0}, "std must be 0 or more"),
         (torch.zeros(3), {"seed": SEED, "generator": torch.Generator()}, "but got both"),
     ],

@@ -226,7 +226,11 @@ def test_parametrizations_come_and_go(is_late, undo_first):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_torchscript_is_reported():
+def test_torchscript_before_and_after():
+    model, stock = with_stock(pair())
+    assert_close(torch.jit.trace(model, X)(X), stock(X))
+    with pytest.raises(RuntimeError, match=r"Call torch_normops\.unpatch first"):
+        torch.jit.script(model)
     assert patch(torch.jit.script(pair())).skipped == {"0": "it is compiled with TorchScript"}
 
 

@@ -93,6 +93,8 @@ def truncated_normal_(
         raise TypeError(
             f"truncated_normal_: tensor must be a Tensor, but got {type(tensor).__name__}"
         )
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError("truncated_normal_: tensor must be dense, but got a sparse or nested one")
     source = _source_device("truncated_normal_", tensor.device)
     if seed is None:
         key, counter = _draw_words(tensor, generator).to(source).split([1, 2])

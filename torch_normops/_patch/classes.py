@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, SupportsIndex, cast
+from typing import Any, NoReturn, SupportsIndex, cast
 
 from torch.nn import Module
 
@@ -57,9 +57,20 @@ def _subclass(original: type[Module], stock_forward: Callable[..., Any]) -> type
 
     # Libraries write a model's class name and module into its saved configuration.
     identity = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    methods = {"forward": forward, "__reduce_ex__": reduce}
+    methods = {
+        "forward": forward,
+        "__reduce_ex__": reduce,
+        "__prepare_scriptable__": _refuse_script,
+    }
     marks = {"_normops_original": original, "_normops_replaced": stock_forward}
     return type(original.__name__, (original,), identity | methods | marks)
+
+
+def _refuse_script(module: Module) -> NoReturn:
+    raise RuntimeError(
+        "torch.jit.script cannot compile a patched model. Call torch_normops.unpatch first, or "
+        "build the model from torch_normops.nn modules"
+    )
 
 
 def _original_class(cls: type[Module]) -> type[Module]:
