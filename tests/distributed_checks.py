@@ -33,9 +33,9 @@ SHAPE = (2, 24, 5)
 # Each call, and the dims that may be sharded without communication.
 CALLS = [
     (lambda x, w, b: ops.group_norm(x, 12, w, b, 1e-5, "silu"), {0, 1}),
-    (lambda x, w, b: ops.group_norm(x, 1, None, b), {0}),
+    (lambda x, w, b: functional.group_norm(x, 1, None, b), {0}),
     (lambda x, w, b: ops.softmax(x, [-1]), {0, 1}),
-    (lambda x, w, b: ops.softmax(x, [1]), {0, 2}),
+    (lambda x, w, b: functional.softmax(x, 1), {0, 2}),
     (lambda x, w, b: ops.log_softmax(x, [0, 1]), {2}),
     (lambda x, w, b: ops.l2_normalize(x, [-1, 0], 0.1), {1}),
     (lambda x, w, b: ops.l2_normalize(x), set()),
@@ -133,6 +133,9 @@ def bad_arguments(mesh):
         ops.amax(input, [3])
     with pytest.raises(RuntimeError, match="weight must be a DTensor"):
         ops.group_norm(input, 12, weight)
+    other_mesh = DeviceMesh("cpu", mesh.mesh.view(1, -1))
+    with pytest.raises(RuntimeError, match="weight must be on"):
+        ops.group_norm(input, 12, spread(weight, other_mesh))
     with implicit_replication():
         assert_close(whole(ops.group_norm(input, 12, weight)), ops.group_norm(x, 12, weight))
 

@@ -6,7 +6,7 @@ an in-place op to return its input, and leaves lists of dims out of its cache ke
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,64 +23,67 @@ from torch_normops._library import ops
 def _handle(
     rule: Callable[[Arguments], Sharding], op: OpOverload, args: Sequence[Any], kwargs: Arguments
 ) -> Any:
-    arguments = _bind(op, args, kwargs)
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-    arguments |= (distributed := _on_one_mesh(op, tensors))
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    arguments = _on_one_mesh(op, defaults | dict(zip(defaults, args, strict=False)) | kwargs)
     # Before any communication, so that bad arguments raise the same error on every rank.
     templates = _global_results(op, arguments)
 
     sharding = rule(arguments)
-    leader = distributed[sharding.leader]
-    mesh = leader.device_mesh
+    leader = arguments[sharding.leader]
     kept = _follow(leader.placements, sharding.inputs[sharding.leader], Replicate())
+    if leader.device_mesh.get_coordinate() is None:  # this rank holds no part of the tensors
+        empty = partial(leader.to_local().new_empty, 0)
+        shards = [None if like is None else empty(dtype=like.dtype) for like in templates]
+    else:
+        shards = _run_on_shards(op, arguments, sharding, kept)
+
+    def wrap(shard: Tensor | None, like: Tensor, dims: DimMap) -> DTensor | None:
+        if shard is None:  # a gradient that is not wanted
+            return None
+        placements = _follow(kept, dims, Partial())
+        return DTensor.from_local(
+            shard, leader.device_mesh, placements, shape=like.shape, stride=like.stride()
+        )
+
+    results = tuple(map(wrap, shards, templates, sharding.outputs))
+    return results[0] if len(results) == 1 else results
+
+
+def _run_on_shards(
+    op: OpOverload, arguments: Arguments, sharding: Sharding, kept: Sequence[Placement]
+) -> list[Any]:
+    """``kept`` is how the leader is sharded while the op runs."""
+    leader = arguments[sharding.leader]
     if op._schema.is_mutable and any(placement.is_partial() for placement in leader.placements):
         raise RuntimeError(f"{op}: input must not be Partial, but got {leader.placements}")
-
-    if mesh.get_coordinate() is None:  # this rank holds no part of the tensors
-        results = [
-            None if t is None else leader.to_local().new_empty(0, dtype=t.dtype) for t in templates
-        ]
-    else:
-        moved = {
-            name: _redistributed(tensor, _follow(kept, sharding.inputs[name], Replicate()))
-            for name, tensor in distributed.items()
-        }
-        local = {name: tensor.to_local() for name, tensor in moved.items()}
-        results = _as_list(op(**arguments | local | sharding.local_arguments))
-        if op._schema.is_mutable and moved[sharding.leader] is not leader:
-            written = _redistributed(moved[sharding.leader], leader.placements)
-            leader.to_local().copy_(written.to_local())
-
-    wrapped = tuple(
-        None
-        if result is None
-        else DTensor.from_local(
-            result, mesh, _follow(kept, dims, Partial()), shape=like.shape, stride=like.stride()
-        )
-        for result, like, dims in zip(results, templates, sharding.outputs, strict=True)
-    )
-    return wrapped[0] if len(wrapped) == 1 else wrapped
+    moved = {
+        name: _redistributed(value, _follow(kept, sharding.inputs[name], Replicate()))
+        for name, value in arguments.items()
+        if isinstance(value, DTensor)
+    }
+    local = {name: tensor.to_local() for name, tensor in moved.items()}
+    results = op(**arguments | local | sharding.local_arguments)
+    if op._schema.is_mutable and moved[sharding.leader] is not leader:
+        written = _redistributed(moved[sharding.leader], leader.placements)
+        leader.to_local().copy_(written.to_local())
+    return _as_list(results)
 
 
-def _bind(op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> Arguments:
-    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
-    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+def _on_one_mesh(op: OpOverload, arguments: Arguments) -> Arguments:
+    """The arguments, with every tensor a DTensor."""
+    mesh = next(value.device_mesh for value in arguments.values() if isinstance(value, DTensor))
 
-
-def _on_one_mesh(op: OpOverload, tensors: dict[str, Tensor]) -> dict[str, DTensor]:
-    mesh = next(tensor.device_mesh for tensor in tensors.values() if isinstance(tensor, DTensor))
-    distributed = {}
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, DTensor):
+    def checked(name: str, value: Any) -> Any:
+        if isinstance(value, DTensor):
+            if value.device_mesh != mesh:
+                raise RuntimeError(f"{op}: {name} must be on {mesh}, but got {value.device_mesh}")
+        elif isinstance(value, Tensor):
             if not DTensor._op_dispatcher._allow_implicit_replication:
-                raise RuntimeError(
-                    f"{op}: {name} must be a DTensor like the others, but got a plain tensor"
-                )
-            tensor = DTensor.from_local(tensor, mesh)
-        if tensor.device_mesh != mesh:
-            raise RuntimeError(f"{op}: {name} must be on {mesh}, but got {tensor.device_mesh}")
-        distributed[name] = tensor
-    return distributed
+                raise RuntimeError(f"{op}: {name} must be a DTensor too, but got a plain tensor")
+            return DTensor.from_local(value, mesh)
+        return value
+
+    return {name: checked(name, value) for name, value in arguments.items()}
 
 
 def _global_results(op: OpOverload, arguments: Arguments) -> list[Any]:
@@ -119,7 +122,7 @@ def _redistributed(tensor: DTensor, placements: tuple[Placement, ...]) -> DTenso
     if tensor.placements == placements:
         return tensor
     # Torch 2.11 cannot redistribute a tensor that requires grad while grad is disabled.
-    return tensor.detach().redistribute(placements=placements)
+    return cast(DTensor, tensor.detach()).redistribute(placements=placements)
 
 
 for _name, _rule in RULES.items():
