@@ -19,8 +19,13 @@ def measure_memory(call: Callable[[], object], device: str) -> Memory:
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        result, peak = _with_cuda_peak(call) if device == "cuda" else _with_cpu_peak(call)
+        result, peak = peak_memory(call, device)
     return Memory(peak, sum(_storage_sizes(tree_leaves(result)).values()), sum(saved.values()))
+
+
+def peak_memory(call: Callable[[], object], device: str) -> tuple[object, int]:
+    """The call's result, and the most bytes that it held at once."""
+    return _with_cuda_peak(call) if device == "cuda" else _with_cpu_peak(call)
 
 
 def _storage_sizes(tensors: Iterable[Tensor]) -> dict[int, int]:
