@@ -8,7 +8,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
-from torch_normops._dims import Dims, as_rows, ascending, from_rows, is_several
+from torch_normops._dims import (
+    Dims,
+    as_rows,
+    ascending,
+    from_rows,
+    is_several,
+    last_dims,
+    moved_last,
+)
 from torch_normops._fallback import falls_back
 from torch_normops._library import direct
 from torch_normops.functional import _script
@@ -68,8 +76,11 @@ def _softmax(
     axes = ascending(name, dim, input.dim())
     if use_stock:
         rows = getattr(F, name)(as_rows(input, axes), -1, dtype=dtype)
-    elif axes[-1] - axes[0] < len(axes):
+        return from_rows(rows, input, axes).contiguous()
+    if axes[-1] - axes[0] < len(axes):
         return call_operator(name, input.contiguous(), axes, dtype)
-    else:
-        rows = call_operator(name, as_rows(input, axes), [-1], dtype)
-    return from_rows(rows, input, axes).contiguous()
+    # Moved but not flattened, which a DTensor that is sharded along them could not be.
+    last = last_dims(len(axes), input.dim())
+    return (
+        call_operator(name, moved_last(input, axes), last, dtype).movedim(last, axes).contiguous()
+    )
