@@ -3,20 +3,21 @@
 #pragma once
 
 #include <cstddef>
-#include <type_traits>
 
 namespace normops::cpu {
 
 template <class... Args>
 class FunctionRef {
  public:
+  // NOLINTBEGIN(misc-explicit-constructor): it stands in for what it is made from
   FunctionRef(std::nullptr_t) {}
 
-  template <class Body, class = std::enable_if_t<!std::is_same_v<Body, FunctionRef>>>
+  template <class Body>
   FunctionRef(const Body& body)
       : body_(&body), call_([](const void* target, Args... args) {
           (*static_cast<const Body*>(target))(args...);
         }) {}
+  // NOLINTEND(misc-explicit-constructor)
 
   explicit operator bool() const { return call_ != nullptr; }
   void operator()(Args... args) const { call_(body_, args...); }

@@ -60,7 +60,7 @@ class GroupNorm {
     const Buffers<T> io = io_;
     const int64_t count = tiling_.unit_groups();
     const int64_t length = chunk.channels * chunk.pixels / count;
-    const int64_t leading = smaller<int64_t>(length, 4 * kWidth<V>);
+    const auto leading = smaller<int64_t>(length, 4 * kWidth<V>);
     const S share = 1 / static_cast<S>(leading);
     const auto start_of = [&](int64_t group, int64_t elements) NORMOPS_BODY {
       return RowSlice<V>{{}, chunk.offset + group * length, 0, elements};

@@ -15,7 +15,7 @@ void walk_whole_rows(const Geometry geometry, Io io, const Op& op, const Lanes& 
   using V = typename Io::V;
   const int64_t row_elements = geometry.reduced * geometry.inner;
   const int64_t steps = divide_up(geometry.reduced, lanes.rows_per_step());
-  const int64_t batch = larger<int64_t>(1, smaller<int64_t>(kBatchLines, kMapSteps / 2 / steps));
+  const auto batch = larger<int64_t>(1, smaller<int64_t>(kBatchLines, kMapSteps / 2 / steps));
   io.ahead = prefetch_distance(row_elements);
   parallel_for(geometry.outer, row_elements, [&](int64_t begin, int64_t end) {
     for (int64_t first = begin; first < end; first += batch) {
