@@ -39,6 +39,7 @@ CALLS = [
     (lambda x, w, b: ops.log_softmax(x, [0, 1]), {2}),
     (lambda x, w, b: ops.l2_normalize(x, [-1, 0], 0.1), {1}),
     (lambda x, w, b: ops.l2_normalize(x), set()),
+    (lambda x, w, b: functional.log_softmax(x, (0, 2)), {1}),
     (lambda x, w, b: ops.reduce_max(x, [1]), {0, 2}),
     (lambda x, w, b: ops.reduce_min(x, [2, 0], True), {1}),
     (lambda x, w, b: ops.reduce_minmax(x, [0]), {1, 2}),
