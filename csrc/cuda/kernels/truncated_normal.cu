@@ -49,7 +49,18 @@ struct TruncatedNormalKernel {
       for (int i = 0; i < kPack; ++i) {
         values[i] = round_to<T>(round_to<T>(drawn[i]) * deviation) + mean;
       }
-      Pack<T, kPack>::of(values).store(static_cast<T*>(args.output) + begin, thread * kPack, count);
+      const auto pack = Pack<T, kPack>::of(values);
+      T* output = static_cast<T*>(args.output) + begin;
+      if (reinterpret_cast<uintptr_t>(output) % sizeof(Quad) == 0) {
+        return pack.store(output, thread * kPack, count);
+      }
+      // One of several streams in a tensor starts wherever the one before it ends.
+      NORMOPS_UNROLL
+      for (int i = 0; i < kPack; ++i) {
+        if (thread * kPack + i < count) {
+          output[thread * kPack + i] = pack[i];
+        }
+      }
     }
   }
 };
