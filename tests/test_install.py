@@ -1,29 +1,76 @@
-"""Each way of installing, into an environment of its own, then used from outside the checkout."""
+"""Each way of installing, into a clean environment, then used from outside the checkout."""
 
 import shutil
-import subprocess
 import sys
-import sysconfig
 import venv
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from processes import ROOT, run
 
 pytestmark = pytest.mark.install
-ROOT = Path(__file__).parents[1]
 
 
-def run(*command, cwd):
-    result = subprocess.run([*map(str, command)], cwd=cwd, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
-    return result.stdout
+def with_dependencies(names):
+    distributions, waiting = {}, list(names)
+    while waiting:
+        distribution = metadata.distribution(waiting.pop())
+        if distributions.setdefault(distribution.name, distribution) is distribution:
+            needs = map(Requirement, distribution.requires or [])
+            waiting += [n.name for n in needs if not n.marker or n.marker.evaluate({"extra": ""})]
+    return distributions.values()
 
 
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
+class Environment:
+    """Holds pip, torch and what torch needs, as links to this environment's, and nothing else."""
+
+    def __init__(self, directory):
+        self.directory, self.prefix = directory, directory / "env"
+        venv.create(self.prefix)
+        self.python = self.prefix / "bin/python"
+        self.packages = Path(
+            self.run(self.python, "-c", "import site; print(*site.getsitepackages())").strip()
+        )
+        for distribution in with_dependencies(["pip", "torch"]):
+            for entry in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+                if not (self.packages / entry).exists():
+                    (self.packages / entry).symlink_to(distribution.locate_file(entry))
+
+    def run(self, *command):
+        # pip and build work in temporary directories. ccache, if in use, looks past their names.
+        return run(
+            *command, cwd=self.directory, TMPDIR=self.directory, CCACHE_BASEDIR=self.directory
+        )
+
+    def build(self, source, *options):
+        self.run(sys.executable, "-m", "build", "--no-isolation", "--outdir=.", *options, source)
+
+    def install(self, *arguments):
+        self.run(self.python, "-m", "pip", "install", "--no-cache-dir", *arguments)
+
+    def install_without_isolation(self, source):
+        """Built by this environment's pip, since the clean one has no ninja."""
+        options = "--no-cache-dir", "--no-build-isolation", "--no-deps", f"--prefix={self.prefix}"
+        self.run(sys.executable, "-m", "pip", "install", "--ignore-installed", *options, source)
+
+    def check(self):
+        where = self.run(self.python, "-c", "import torch_normops; print(torch_normops.__file__)")
+        assert where.splitlines()[-1].startswith(str(self.packages))
+        assert "Every result agrees" in self.run(self.python, "-m", "torch_normops")
+
+
+@pytest.fixture
+def clean(tmp_path):
+    return Environment(tmp_path)
+
+
+@pytest.fixture
+def source(tmp_path):
     """A repository that holds the checkout's files and none of its build products."""
-    directory = tmp_path_factory.mktemp("source")
-    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+    directory = tmp_path / "source"
+    for name in run("git", "ls-files", "-co", "--exclude-standard").splitlines():
         if (ROOT / name).exists():
             (directory / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, directory / name)
@@ -33,52 +80,23 @@ def source(tmp_path_factory):
     return directory
 
 
-@pytest.fixture
-def install(tmp_path):
-    """Installs into a new environment, which links to this one's packages to share its torch."""
-    venv.create(tmp_path / "env")
-    python = tmp_path / "env/bin/python"
-    packages = run(
-        python, "-c", "import site; print(site.getsitepackages()[0])", cwd=tmp_path
-    ).strip()
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if "normops" not in entry.name:
-            Path(packages, entry.name).symlink_to(entry)
-
-    def install_and_check(*arguments):
-        run(python, "-m", "pip", "install", "--no-cache-dir", *arguments, cwd=tmp_path)
-        where = run(
-            python, "-c", "import torch_normops; print(torch_normops.__file__)", cwd=tmp_path
-        )
-        assert where.startswith(packages)
-        assert "Every result agrees" in run(python, "-m", "torch_normops", cwd=tmp_path)
-
-    return install_and_check
+def test_wheel(source, clean):
+    clean.build(source)  # by way of the sdist
+    clean.install("--no-index", *clean.directory.glob("*.whl"))
+    clean.check()
 
 
-def test_wheel_built_from_the_sdist(source, install, tmp_path):
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source, cwd=tmp_path)
-    install(*tmp_path.glob("*.whl"))
+def test_sdist(source, clean):
+    clean.build(source, "--sdist")
+    clean.install_without_isolation(*clean.directory.glob("*.tar.gz"))
+    clean.check()
 
 
-def test_sdist(source, install, tmp_path):
-    run(
-        sys.executable,
-        "-m",
-        "build",
-        "--no-isolation",
-        "--sdist",
-        "--outdir",
-        tmp_path,
-        source,
-        cwd=tmp_path,
-    )
-    install("--no-build-isolation", *tmp_path.glob("*.tar.gz"))
+def test_git_url(source, clean):
+    clean.install_without_isolation(f"git+{source.as_uri()}")
+    clean.check()
 
 
-def test_path_with_build_isolation(source, install):
-    install(source)
-
-
-def test_git_url(source, install):
-    install("--no-build-isolation", f"git+{source.as_uri()}")
+def test_path_with_build_isolation(source, clean):
+    clean.install(source)
+    clean.check()
