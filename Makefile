@@ -5,43 +5,71 @@ CUDA_VENV ?= .venv-cuda
 ACTIVE_PATH := $(PATH)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PY := $(VENV)/bin/python
+PIP_INSTALL := -m pip install --quiet
 
-CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CORES := $(shell getconf _NPROCESSORS_ONLN)
+# Workers share the cores, so OpenMP threads must sleep between kernels instead of spinning.
+PYTEST := OMP_WAIT_POLICY=passive $(PY) -m pytest -q
+PARALLEL_PYTEST := $(PYTEST) -n auto --maxprocesses 4 --dist worksteal
+CASES ?= 100000
+SEED ?= $(shell date +%s)
+
+CXX_FILES := $(shell find benchmarks csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # glibc keeps freed memory, so that the benchmark compares kernels and not page faults.
 WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
 
-.PHONY: run test test-slow test-models test-large test-install test-emulated test-cuda-build gpu-check bench bench-overhead bench-models build lint tidy format clean
+.PHONY: run build clean lint tidy format bench bench-overhead bench-models gpu-check
+.PHONY: test test-slow test-models test-large test-long test-install test-sanitized test-planted
+.PHONY: test-platforms test-matrix test-emulated test-cuda-build
 
 run: build
 	$(PY) -m torch_normops
 
-test: build
-	$(PY) -m pytest -q $(ARGS)
+test: build $(VENV)/.bench
+	$(PARALLEL_PYTEST) $(ARGS)
 
-test-slow: build
-	$(PY) -m pytest -q -m slow $(ARGS)
+test-slow: build $(VENV)/.bench
+	$(PARALLEL_PYTEST) -m slow $(ARGS)
 
 test-models: build $(VENV)/.models
-	$(PY) -m pytest -q -m models $(ARGS)
+	$(PYTEST) -m models $(ARGS)
 
+# A failure keeps its tensors alive, so a second test would run out of memory.
 test-large: build
-	$(PY) -m pytest -q -m large
+	THP_MEM_ALLOC_ENABLE=1 $(PYTEST) --exitfirst -m large $(ARGS)
+
+test-long: build
+	NORMOPS_TEST_CASES=$(CASES) NORMOPS_TEST_SEED=$(SEED) $(PARALLEL_PYTEST) -m long $(ARGS)
 
 test-install: $(VENV)/.dev
-	$(PY) -m pytest -q -m install $(ARGS)
+	$(PYTEST) -m install $(ARGS)
+
+test-sanitized: build
+	$(MAKE) -j$(CORES) -f tests/sanitized/Makefile
+	$(PARALLEL_PYTEST) tests/sanitized $(ARGS)
+
+test-planted: build
+	$(PARALLEL_PYTEST) tests/planted $(ARGS)
+
+test-platforms: build
+	$(PARALLEL_PYTEST) tests/platforms $(ARGS)
+
+test-matrix: export PATH := $(ACTIVE_PATH)
+test-matrix:
+	.ci/matrix $(ARGS)
 
 test-emulated: build
-	$(MAKE) -j$$(nproc) -f tests/emulator/Makefile
-	$(PY) -m pytest -q tests/emulator $(ARGS)
+	$(MAKE) -j$(CORES) -f tests/emulator/Makefile
+	$(PYTEST) tests/emulator $(ARGS)
 
 # The kernels are always compiled afresh, because the tests read what the compiler says of them.
 test-cuda-build: export PATH := $(abspath $(CUDA_VENV))/bin:$(ACTIVE_PATH)
 test-cuda-build: $(CUDA_VENV)/.ready
-	@rm -rf build/cuda/kept build/cuda/temp*/csrc/cuda/kernels
+	@rm -rf build/cuda/kept build/cuda-objects*/csrc/cuda/kernels
 	@mkdir -p build/cuda/kept
 	NORMOPS_CUDA=1 TORCH_CUDA_ARCH_LIST="8.0;9.0" \
 	NVCC_APPEND_FLAGS="-Xptxas=-v --keep --keep-dir=$(abspath build/cuda/kept)" \
-	python setup.py build --build-lib build/cuda --build-temp build/cuda/temp \
+	python setup.py build --build-lib build/cuda --build-temp build/cuda-objects \
 		> build/cuda/build.log 2>&1 || { cat build/cuda/build.log; exit 1; }
 	python -m pytest -q -o "pythonpath=build/cuda tests" tests/cuda_build
 
@@ -50,7 +78,7 @@ gpu-check:
 	$(PYTHON) tests/gpu_check.py
 
 bench: build $(VENV)/.bench
-	$(WARM_ALLOCATOR) $(PY) -m benchmarks.run $(ARGS)
+	$(PY) -m benchmarks.run --allocator warm $(ARGS)
 
 bench-overhead: build
 	$(PY) -m benchmarks.overhead $(ARGS)
@@ -64,7 +92,7 @@ build: $(VENV)/.dev
 	@mkdir -p build
 	@$(PY) setup.py build_ext --inplace > build/build.log 2>&1 || { cat build/build.log; exit 1; }
 
-lint: $(VENV)/.lint
+lint: $(VENV)/.lint $(VENV)/.bench
 	ruff check .
 	ruff format --check .
 	mypy
@@ -86,10 +114,10 @@ $(PY):
 
 $(CUDA_VENV)/.ready: requirements-cuda.txt
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet -r $<
+	$(CUDA_VENV)/bin/python $(PIP_INSTALL) -r $<
 	@touch $@
 
 $(VENV)/.lint $(VENV)/.bench $(VENV)/.models: $(VENV)/.dev
 $(VENV)/.%: requirements-%.txt | $(PY)
-	$(PY) -m pip install --quiet -r requirements-$*.txt
+	$(PY) $(PIP_INSTALL) -r requirements-$*.txt
 	@touch $@

@@ -1,0 +1,28 @@
+"""CPUs other than this one: x86-64 without AVX is emulated, and aarch64 is compiled for."""
+
+import platform
+import re
+
+import pytest
+from processes import ROOT, pytest_command, run
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="starts from x86-64")
+KERNELS = sorted(ROOT.glob("csrc/cpu/kernels/*.cpp"))
+
+
+def test_every_op_runs_without_avx():
+    """One AVX instruction in shared code, or a wrong choice of kernels, would be fatal here."""
+    tests = pytest_command("tests/test_properties.py", instruction_set="baseline")
+    # Left to guess, NumPy's BLAS picks instructions that the emulated CPU lacks.
+    variables = {"OPENBLAS_CORETYPE": "Nehalem", "OMP_NUM_THREADS": 2, "NORMOPS_TEST_CASES": 150}
+    run("qemu-x86_64", "-cpu", "Nehalem", *tests, "-k", "not same_bits", **variables)
+
+
+@pytest.mark.parametrize("source", KERNELS, ids=lambda path: path.name)
+def test_kernels_compile_for_aarch64_with_neon(source):
+    flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-math-errno", "-DNORMOPS_ISA=baseline"]
+    flags += ["-Wall", "-Wextra", "-Werror", "-Icsrc"]
+    assembly = run("aarch64-linux-gnu-g++", *flags, "-S", "-o", "-", source)
+    if "dtype" in source.read_text():  # the others have no arithmetic
+        for lanes in ("4s", "2d"):
+            assert re.search(rf"\bf(add|mul|mla|cmgt|cmge)\tv\d+\.{lanes}", assembly)
