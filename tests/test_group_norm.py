@@ -173,3 +173,8 @@ def test_backward_saves_one_full_size_tensor_and_needs_little_scratch(layout):
     )
     with torch.no_grad():
         assert largest_allocation(lambda: ops._group_norm_backward(*arguments)) < x.nbytes / 50
+
+
+def test_leading_outliers_whose_squares_overflow_around_their_own_mean():
+    x = torch.zeros(1, 1, 4096).index_fill_(2, torch.arange(64), 1e18)
+    check_group_norm(x, 1)

@@ -54,3 +54,9 @@ def test_a_result_too_large_for_the_cache_equals_its_parts(name, sample, layout,
     ]
     for result, pieces in zip(whole, zip(*parts, strict=True), strict=True):
         assert torch.equal(result, torch.cat(pieces))
+
+
+def test_the_bits_of_nan_do_not_depend_on_where_a_row_starts():
+    row = torch.randn(1, 1031, dtype=torch.bfloat16).index_fill_(1, torch.tensor(3), math.inf)
+    bits = ops.log_softmax(row.repeat(3, 1), [1]).view(torch.int16)
+    assert torch.equal(bits, bits[:1].expand_as(bits))

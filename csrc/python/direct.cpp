@@ -26,6 +26,11 @@ Tensor with_standard_strides(Tensor fresh, at::MemoryFormat format) {
   return fresh;
 }
 
+// A tensor whose storage was freed is left for the op to refuse: PyTorch's copy would crash on it.
+Tensor in_format(const Tensor& input, at::MemoryFormat format) {
+  return input.storage().nbytes() == 0 ? input : input.contiguous(format);
+}
+
 OptionalTensor group_norm(const Tensor& input, int64_t num_groups, const OptionalTensor& weight,
                           const OptionalTensor& bias, double eps, std::string_view activation) {
   // Here PyTorch has exceptions of its own.
@@ -33,7 +38,7 @@ OptionalTensor group_norm(const Tensor& input, int64_t num_groups, const Optiona
     return std::nullopt;
   }
   const at::MemoryFormat format = input.suggest_memory_format();
-  auto results = handle<ops::GroupNorm>().call(input.contiguous(format), num_groups, weight, bias,
+  auto results = handle<ops::GroupNorm>().call(in_format(input, format), num_groups, weight, bias,
                                                eps, activation);
   return with_standard_strides(std::move(std::get<0>(results)), format);
 }
@@ -53,9 +58,9 @@ OptionalTensor softmax(const Tensor& input, const DimList& dims,
   if (axes.empty()) {
     return std::nullopt;
   }
-  return with_standard_strides(
-      handle<ops::Softmax<kLogarithmic>>().call(input.contiguous(), axes, dtype),
-      at::MemoryFormat::Contiguous);
+  return with_standard_strides(handle<ops::Softmax<kLogarithmic>>().call(
+                                   in_format(input, at::MemoryFormat::Contiguous), axes, dtype),
+                               at::MemoryFormat::Contiguous);
 }
 
 OptionalTensor normalize(const Tensor& input, double p, const DimList& dims, double eps) {

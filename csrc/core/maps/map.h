@@ -19,7 +19,7 @@ struct MapOp {
   static constexpr bool kMaps = true;
   static constexpr bool kReadsGrad = false;
   // Set by an op with `map_whole(slice, io)`, a shortcut for a line that is a single slice.
-  // Its three passes are `survey`, `keep` and `write_kept`, each handing one V to the next.
+  // It must also offer the three passes of that apart: `survey`, `keep` and `write_kept`.
   static constexpr bool kHasShortcut = false;
 };
 

@@ -84,7 +84,7 @@ class GroupNorm {
 
   // Whether the variance lost at most two bits to cancellation, given the sum that was rounded.
   static bool is_accurate(const Moments<double>& moments, double squares) {
-    return squares <= 4 * moments.count * moments.variance;
+    return std::isfinite(squares) && squares <= 4 * moments.count * moments.variance;
   }
 
   // The same, with a pivot for each channel.

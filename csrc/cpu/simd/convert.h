@@ -16,27 +16,10 @@ using Shorts = Vector<uint16_t, kWidth<Floats>>;
 template <class T>
 using Stored = std::conditional_t<sizeof(T) == 2, Shorts, VectorFor<T>>;
 
-NORMOPS_INLINE Words zero_extend(Shorts shorts) {
-#if defined(__AVX2__)
-  using Native = Vector<long long, sizeof(Shorts) / 8>;
-  return reinterpret<Words>(NORMOPS_X86(cvtepu16_epi32)(reinterpret<Native>(shorts)));
-#else
-  return __builtin_convertvector(shorts, Words);
+#ifndef __AVX2__
+NORMOPS_INLINE Words zero_extend(Shorts shorts) { return __builtin_convertvector(shorts, Words); }
+NORMOPS_INLINE Shorts pack(Words words) { return __builtin_convertvector(words, Shorts); }
 #endif
-}
-
-// Each word must fit in 16 bits.
-NORMOPS_INLINE Shorts pack(Words words) {
-#if defined(__AVX512F__)
-  return reinterpret<Shorts>(_mm512_cvtepi32_epi16(reinterpret<__m512i>(words)));
-#elif defined(__AVX2__)
-  const auto native = reinterpret<__m256i>(words);
-  return reinterpret<Shorts>(
-      _mm_packus_epi32(_mm256_castsi256_si128(native), _mm256_extracti128_si256(native, 1)));
-#else
-  return __builtin_convertvector(words, Shorts);
-#endif
-}
 
 NORMOPS_INLINE Floats widen_float16(Shorts shorts) {
 #ifdef __AVX2__
@@ -67,22 +50,24 @@ NORMOPS_INLINE Shorts narrow_float16(Floats x) {
 #endif
 }
 
-NORMOPS_INLINE Shorts narrow_bfloat16(Floats x) {
-  const Words bits = to_bits(x);
-  const Words rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-  return pack(x == x ? rounded : Words{} + 0x7FC0);
-}
-
 #ifdef __AVX2__
 // Two at once, rounded in 16-bit lanes: half the instructions. A NaN must be quiet, as any result
 // of arithmetic is. Intel's and AMD's own conversion is no use here, since it flushes subnormals.
 NORMOPS_INLINE std::array<Shorts, 2> narrow_bfloat16(Floats x, Floats y) {
   using Halves = Vector<uint16_t>;
   using Native = Vector<long long>;
-  const auto a = reinterpret<Halves>(x);
-  const auto b = reinterpret<Halves>(y);
-  const Halves high = shuffle<Unzip<1>>(a, b);
-  const Halves low = shuffle<Unzip<0>>(a, b);
+#ifdef __AVX512F__
+  const Halves high = shuffle<Unzip<1>>(reinterpret<Halves>(x), reinterpret<Halves>(y));
+  const Halves low = shuffle<Unzip<0>>(reinterpret<Halves>(x), reinterpret<Halves>(y));
+#else
+  // AVX2 shuffles within 128 bits, so the quarters are put in order only once, at the end.
+  const __m256i by_half = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  const __m256i a = _mm256_shuffle_epi8(reinterpret<__m256i>(x), by_half);
+  const __m256i b = _mm256_shuffle_epi8(reinterpret<__m256i>(y), by_half);
+  const auto high = reinterpret<Halves>(_mm256_unpackhi_epi64(a, b));
+  const auto low = reinterpret<Halves>(_mm256_unpacklo_epi64(a, b));
+#endif
   // One less where `high` is even, a tie does not carry.
   const Native rest =
       NORMOPS_X86(subs_epu16)(reinterpret<Native>(low), reinterpret<Native>(~high & 1));
@@ -94,9 +79,19 @@ NORMOPS_INLINE std::array<Shorts, 2> narrow_bfloat16(Floats x, Floats y) {
   return {reinterpret<Shorts>(_mm512_castsi512_si256(rounded)),
           reinterpret<Shorts>(_mm512_extracti64x4_epi64(rounded, 1))};
 #else
-  return {reinterpret<Shorts>(_mm256_castsi256_si128(rounded)),
-          reinterpret<Shorts>(_mm256_extracti128_si256(rounded, 1))};
+  const __m256i ordered = _mm256_permute4x64_epi64(rounded, _MM_SHUFFLE(3, 1, 2, 0));
+  return {reinterpret<Shorts>(_mm256_castsi256_si128(ordered)),
+          reinterpret<Shorts>(_mm256_extracti128_si256(ordered, 1))};
 #endif
+}
+
+// The same way, so that a NaN's bits do not depend on where in a row it lies.
+NORMOPS_INLINE Shorts narrow_bfloat16(Floats x) { return narrow_bfloat16(x, x)[0]; }
+#else
+NORMOPS_INLINE Shorts narrow_bfloat16(Floats x) {
+  const Words bits = to_bits(x);
+  const Words rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+  return pack(x == x ? rounded : Words{} + 0x7FC0);
 }
 #endif
 
@@ -105,6 +100,11 @@ NORMOPS_INLINE Floats widen_bfloat16(Shorts shorts) {
   const auto sources = reinterpret<__m512i>(lane_numbers<Floats>() << 16);
   return reinterpret<Floats>(_mm512_maskz_permutexvar_epi16(
       0xAAAAAAAA, sources, _mm512_castsi256_si512(reinterpret<__m256i>(shorts))));
+#elif defined(__AVX2__)
+  // Bytes 2i and 2i + 1 go to the top of lane i, and 0x80 clears a byte.
+  const auto sources = reinterpret<__m256i>(lane_numbers<Floats>() * 0x02020000 + 0x01008080);
+  return reinterpret<Floats>(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(reinterpret<__m128i>(shorts)), sources));
 #else
   return reinterpret<Floats>(zero_extend(shorts) << 16);
 #endif

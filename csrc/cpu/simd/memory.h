@@ -5,6 +5,7 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
+#ifndef __AVX2__
 // Copies fewer than 2 * kPiece bytes, an even number, in pieces of fixed size: no library call.
 template <size_t kPiece>
 NORMOPS_INLINE void copy_few_bytes(void* to, const void* from, size_t bytes) {
@@ -17,7 +18,7 @@ NORMOPS_INLINE void copy_few_bytes(void* to, const void* from, size_t bytes) {
   }
 }
 
-// Out of line, for the instruction sets and types that have no masked move.
+// Out of line, for the instruction sets that have no masked move.
 template <class T>
 __attribute__((noinline)) Stored<T> load_unmasked(const T* from, int lanes) {
   Stored<T> stored{};
@@ -29,6 +30,12 @@ template <class T>
 __attribute__((noinline)) void store_unmasked(T* to, Stored<T> stored, int lanes) {
   copy_few_bytes<sizeof stored / 2>(to, &stored, lanes * sizeof(T));
 }
+#elif !defined(__AVX512F__)
+// AVX2 masks 32-bit words, so 16-bit elements move in pairs, and the last one also by itself.
+NORMOPS_INLINE __m128i whole_pairs(int lanes) {
+  return _mm_cmpgt_epi32(_mm_set1_epi32(lanes / 2), _mm_setr_epi32(0, 1, 2, 3));
+}
+#endif
 
 template <class T>
 NORMOPS_INLINE Stored<T> load_partial(const T* from, int lanes) {
@@ -41,14 +48,18 @@ NORMOPS_INLINE Stored<T> load_partial(const T* from, int lanes) {
   } else {
     return _mm512_maskz_loadu_pd(mask, from);
   }
-#else
-#ifdef __AVX2__
-  if constexpr (sizeof(T) > 2) {
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 2) {
+    const auto pairs = reinterpret<Shorts>(
+        _mm_maskload_epi32(reinterpret_cast<const int*>(from), whole_pairs(lanes)));
+    const auto is_last = Shorts{1, 2, 3, 4, 5, 6, 7, 8} == static_cast<uint16_t>(lanes);
+    return is_last ? Shorts{} + from[lanes - 1].bits : pairs;
+  } else {
     const auto mask = lane_numbers<VectorFor<T>>() < lanes;
     return reinterpret<Stored<T>>(
         _mm256_maskload_ps(reinterpret_cast<const float*>(from), reinterpret<__m256i>(mask)));
   }
-#endif
+#else
   return load_unmasked(from, lanes);
 #endif
 }
@@ -64,14 +75,17 @@ NORMOPS_INLINE void store_partial(T* to, Stored<T> stored, int lanes) {
   } else {
     _mm512_mask_storeu_pd(to, mask, stored);
   }
-#else
-#ifdef __AVX2__
-  if constexpr (sizeof(T) > 2) {
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 2) {
+    _mm_maskstore_epi32(reinterpret_cast<int*>(to), whole_pairs(lanes),
+                        reinterpret<__m128i>(stored));
+    to[lanes - 1].bits = stored[lanes - 1];
+  } else {
     const auto mask = lane_numbers<VectorFor<T>>() < lanes;
-    return _mm256_maskstore_ps(reinterpret_cast<float*>(to), reinterpret<__m256i>(mask),
-                               reinterpret<Floats>(stored));
+    _mm256_maskstore_ps(reinterpret_cast<float*>(to), reinterpret<__m256i>(mask),
+                        reinterpret<Floats>(stored));
   }
-#endif
+#else
   store_unmasked(to, stored, lanes);
 #endif
 }
@@ -132,7 +146,8 @@ NORMOPS_INLINE int lanes_past_alignment(const T* address) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(address) % sizeof(Stored<T>) / sizeof(T));
 }
 
-// An aligned store that bypasses the cache where the CPU can. parallel_for ends with the fence.
+// An aligned store that bypasses the cache: on x86, and for 16-bit elements only with AVX-512.
+// parallel_for ends with the fence.
 template <class T>
 NORMOPS_INLINE void stream(T* to, Stored<T> stored) {
 #ifdef NORMOPS_X86

@@ -63,10 +63,15 @@ struct Buffers {
     };
     // The inputs were read a moment ago, so prefetching them pays only if they outgrow the cache.
     if (run[0].next.wanted && streams) {
-      each([&](size_t i) NORMOPS_BODY { prefetch_inputs(run[i].next.offset, 1); });
+      each([&](size_t i) NORMOPS_BODY {
+        look_ahead(source, run[i]);
+        if (grad != nullptr) {
+          look_ahead(grad, run[i]);
+        }
+      });
     }
     if (run[0].next.wanted && !streamed) {
-      each([&](size_t i) NORMOPS_BODY { prefetch(result, run[i].next.offset); });
+      each([&](size_t i) NORMOPS_BODY { look_ahead(result, run[i]); });
     }
     const auto stored = narrow_each<Result>(array_of<kCount>([&](int i) NORMOPS_BODY {
       return value(Position{run[i].offset, run[i].lanes, run[i].step});
@@ -95,13 +100,20 @@ struct Buffers {
   }
 
   static NORMOPS_INLINE V read(const Source* buffer, Position at) {
-    if (at.next.wanted) {
-      prefetch(buffer, at.next.offset);
-    }
+    look_ahead(buffer, at);
     return load(buffer + at.offset, at.lanes);
   }
 
  private:
+  // Where a cache line holds several vectors, only one step in so many need ask for it.
+  template <class T>
+  static NORMOPS_INLINE void look_ahead(const T* buffer, Position at) {
+    constexpr auto kPerLine = static_cast<int64_t>(kCacheLine / sizeof(Stored<T>));
+    if (at.next.wanted && at.step % smaller(kPerLine, kMostStripsPerLine) == 0) {
+      prefetch(buffer, at.next.offset);
+    }
+  }
+
   // A line that is part streamed and part stored is slow.
   template <bool kFull>
   NORMOPS_INLINE bool fills_whole_lines(const ColumnSlice<V, kFull>& slice) const {

@@ -52,6 +52,9 @@ struct ColumnSlice {
   }
 };
 
+// Strips that share cache lines prefetch different rows of them.
+inline constexpr int64_t kMostStripsPerLine = 4;
+
 // A rectangle of a row-major matrix.
 struct Tile {
   int64_t offset, stride;
@@ -72,6 +75,7 @@ NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
   const int64_t ahead = kRows * tile.stride + (contiguous ? 0 : 7 * kLanes);
   const int64_t ahead_by_strip = contiguous ? kRows * kLanes : kLanes;
   const int64_t ahead_by_row = contiguous ? kLanes : tile.stride;
+  const int64_t stagger = contiguous ? 0 : tile.stride;
   for (int64_t row = 0; row < tile.rows; row += kRows) {
     const int64_t band = tile.offset + row * tile.stride;
     const int64_t rows = smaller(kRows, tile.rows - row);
@@ -81,7 +85,8 @@ NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
                            tile.first_row + row,
                            rows,
                            lanes,
-                           {true, band + ahead + strip * ahead_by_strip},
+                           {true, band + ahead + strip * ahead_by_strip +
+                                      (strip & (kMostStripsPerLine - 1)) * stagger},
                            ahead_by_row},
             strip);
     };
