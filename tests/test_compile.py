@@ -157,3 +157,17 @@ def test_older_tracers_keep_the_kernels(tracer):
     assert_same(values_and_gradients(traced, x), values_and_gradients(model, x))
     assert [y.stride() for y in traced(x)[:4]] == [y.stride() for y in model(x)[:4]]
     assert operators_run_by(lambda: traced(x)) == operators_run_by(lambda: model(x))
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:`torch.jit")
+@pytest.mark.parametrize("dim", [-1, -2, 1, (-1, -2), (0, -1)], ids=str)
+@pytest.mark.parametrize("function", [functional.softmax, functional.log_softmax])
+def test_a_trace_keeps_counting_dims_from_the_back(function, dim):
+    traced, x = torch.jit.trace(lambda x: function(x, dim), torch.randn(2, 3, 4)), images()
+    torch.testing.assert_close(traced(x), function(x, dim), check_stride=True)
+
+
+@pytest.mark.fallback
+def test_fx_traces_the_maximum_of_a_constant_and_an_input():
+    floor, x = torch.zeros(6), images()
+    assert torch.equal(torch.fx.symbolic_trace(lambda x: functional.max(floor, x))(x), x.relu())

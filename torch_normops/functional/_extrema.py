@@ -143,7 +143,8 @@ def _extreme(name: str, input: Tensor, args: tuple[Any, ...], keywords: dict[str
         given["keepdim"] = args[1]
     _merge(name, given, keywords)
     # A tensor in second place is a dim only if keepdim follows it.
-    if "other" in given or (args and "keepdim" not in given and isinstance(args[0], Tensor)):
+    has_other = bool(args) and isinstance(args[0], (Tensor, Proxy)) and "keepdim" not in given
+    if has_other or "other" in given:
         allow_fallback(name, "two tensors")
         return getattr(torch, name)(input, *args, **keywords)
     if "dim" not in given and "keepdim" not in given:

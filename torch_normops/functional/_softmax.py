@@ -10,6 +10,7 @@ from torch.fx import Proxy
 
 from torch_normops._dims import (
     Dims,
+    as_list,
     as_rows,
     ascending,
     from_rows,
@@ -20,7 +21,12 @@ from torch_normops._dims import (
 from torch_normops._fallback import falls_back
 from torch_normops._library import direct
 from torch_normops.functional import _script
-from torch_normops.functional._tracing import as_leaf, call_operator, scripted_as
+from torch_normops.functional._tracing import (
+    as_leaf,
+    call_operator,
+    is_traced_for_any_rank,
+    scripted_as,
+)
 
 
 @scripted_as(_script.softmax)
@@ -77,6 +83,8 @@ def _softmax(
     if use_stock:
         rows = getattr(F, name)(as_rows(input, axes), -1, dtype=dtype)
         return from_rows(rows, input, axes).contiguous()
+    if is_traced_for_any_rank() and min(dims := as_list(name, dim) or axes) < 0:
+        return _from_the_back(name, input, dims, dtype)
     if axes[-1] - axes[0] < len(axes):
         return call_operator(name, input.contiguous(), axes, dtype)
     # Moved but not flattened, which a DTensor that is sharded along them could not be.
@@ -84,3 +92,11 @@ def _softmax(
     return (
         call_operator(name, moved_last(input, axes), last, dtype).movedim(last, axes).contiguous()
     )
+
+
+def _from_the_back(name: str, input: Tensor, dims: list[int], dtype: torch.dtype | None) -> Tensor:
+    """Leaves negative dims negative, though the only one that the operator takes is -1."""
+    last = list(range(-len(dims), 0))
+    moved = input.movedim(dims, last)
+    rows = call_operator(name, moved.flatten(-len(dims)), [-1], dtype)
+    return rows.reshape_as(moved).movedim(last, dims).contiguous()

@@ -20,6 +20,11 @@ def call_operator(name: str, *args: Any) -> Any:
     return getattr(ops, name).default(*args)
 
 
+def is_traced_for_any_rank() -> bool:
+    """What ``torch.jit.trace`` records can be run on other ranks, unless it is bound for ONNX."""
+    return torch.jit.is_tracing() and not torch.onnx.is_in_onnx_export()  # type: ignore[attr-defined, no-untyped-call]
+
+
 def as_leaf(function: Callable[..., Any], input: Proxy, *args: Any, **kwargs: Any) -> Any:
     """``torch.fx.symbolic_trace`` knows no dtypes or ranks, so it records the drop-in itself."""
     return input.tracer.create_proxy("call_function", function, (input, *args), kwargs)
