@@ -123,6 +123,13 @@ def test_onnx_export_of_the_drop_ins(tmp_path, dynamo):
 
 
 @pytest.mark.slow
+def test_torchscript_onnx_export_of_a_channels_last_model(tmp_path):
+    model, path, x = Everything().eval(), tmp_path / "model.onnx", channels_last(images())
+    torch.onnx.export(model, (x,), path, dynamo=False)
+    torch.testing.assert_close(run_in_onnx_runtime(path, x), model(x))
+
+
+@pytest.mark.slow
 def test_onnx_export_of_the_operators_keeps_the_edge_cases(tmp_path):
     class Rows(torch.nn.Module):
         def forward(self, x):

@@ -43,6 +43,7 @@ LAYOUTS = {
     "channels-last": channels_last,
     "transposed": lambda x: x.transpose(2, 3),
     "sliced": lambda x: channels_last(x)[:, :, 1:],
+    "every other row": lambda x: channels_last(x)[:, :, ::2],
     "expanded": lambda x: x[:1].expand_as(x),
     "3-D channels-last": lambda x: channels_last(x[..., 0]),
     "5-D channels-last": lambda x: channels_last(x.unflatten(3, (2, 3))),

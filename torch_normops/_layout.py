@@ -45,16 +45,21 @@ def is_channels_last(input: Tensor) -> bool:
         return False
     strides = input.stride()
     ordered = surely(strides[1] > 0) and surely(strides[1] < strides[-1])
-    for dim in range(3, input.dim()):
-        ordered = ordered and surely(strides[dim] <= strides[dim - 1])
-    return ordered and surely(strides[2] <= strides[0])
+    inner = 1
+    for outer in [3, 2, 0] if input.dim() == 4 else [4, 3, 2, 0]:
+        # Each dim must clear the one inside it. Where sizes are not known, the order decides.
+        ordered = ordered and surely(strides[inner] <= strides[outer])
+        ordered = ordered and not surely(strides[outer] < strides[inner] * input.size(inner))
+        inner = outer
+    return ordered
 
 
 def in_nearest_format(input: Tensor) -> Tensor:
     """Contiguous or channels-last, as ``F.group_norm`` chooses."""
     if is_channels_last(input):
-        # vmap refuses memory_format=torch.channels_last.
-        return input.movedim(1, -1).contiguous().movedim(-1, 1)
+        # vmap refuses memory_format=, and the TorchScript ONNX exporter garbles movedim(-1, 1).
+        last = input.dim() - 1
+        return input.movedim(1, last).contiguous().movedim(last, 1)
     return input.contiguous()
 
 
