@@ -35,6 +35,7 @@ LEFT = [
     "F.normalize(x) * 2",
     "F.normalize(x, p=1)",
     "torch.max(x, -x)",
+    "F.silu(torch.group_norm(x[:1, :, 0, 0], 8))",
     "F.silu(F.group_norm(x, 4)).unsqueeze_(0)",
 ]
 

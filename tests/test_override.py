@@ -49,6 +49,7 @@ WITHOUT_KERNEL = [
     "torch.min(x, other=-x)",
     "torch.argmax(x=x)",
     "F.normalize(x, p=1)",
+    "torch.group_norm(x[:1, :, 0], 4, None, x[0, :, 0])",
     "torch.softmax(x, 1, out=torch.empty(0))",
     "x.as_subclass(Tagged).softmax(1)",
 ]

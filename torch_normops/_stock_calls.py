@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_normops import functional
+from torch_normops._activations import activate
 from torch_normops._fallback import allow_fallback
+from torch_normops._layout import surely
 
 Function = Callable[..., Any]
 
 
-def _group_norm(
+def _builtin_group_norm(
     input: Tensor,
     num_groups: int,
     weight: Tensor | None = None,
@@ -23,6 +25,10 @@ def _group_norm(
     *,
     activation: str = "none",
 ) -> Tensor:
+    """Unlike ``F.group_norm``, the built-in one takes a lone sample with one value to a group."""
+    if surely(input.numel() == num_groups):
+        allow_fallback("group_norm", "a lone sample with one value to a group")
+        return activate(torch.group_norm(input, num_groups, weight, bias, eps), activation)
     return functional.group_norm(input, num_groups, weight, bias, eps, activation=activation)
 
 
@@ -43,8 +49,8 @@ def _builtin_softmax(name: str) -> Function:
 
 def _spellings() -> dict[Function, tuple[str, Function]]:
     table: dict[Function, tuple[str, Function]] = {
-        F.group_norm: ("group_norm", _group_norm),
-        torch.group_norm: ("group_norm", _group_norm),
+        F.group_norm: ("group_norm", functional.group_norm),
+        torch.group_norm: ("group_norm", _builtin_group_norm),
         F.normalize: ("normalize", functional.normalize),
     }
     for name in ("softmax", "log_softmax"):
