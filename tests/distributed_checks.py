@@ -151,6 +151,10 @@ def seeded_fill(mesh):
                 truncated_normal_(tensor, 1.0, 0.5, seed=SEED)
             assert not collectives(counts)
             assert torch.equal(tensor.full_tensor(), expected), (shape, placements)
+    empty = torch.distributed.tensor.empty(
+        4, 0, device_mesh=mesh, placements=[Shard(0)] * mesh.ndim
+    )
+    assert truncated_normal_(empty, seed=SEED) is empty
     key, counter = (spread(words, mesh) for words in key_counter(SEED))
     values = ops.stateless_truncated_normal([9], key, counter)
     assert torch.equal(values.full_tensor(), truncated_normal([9], SEED))

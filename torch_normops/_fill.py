@@ -76,6 +76,6 @@ def _fill_box(box: Tensor, corner: Sequence[int], shape: Sequence[int], stream: 
         torch.compiler.is_compiling() or box.numel() <= _SMALL_PIECE
     ):
         box.copy_(stream(shape, 0))
-    else:
+    elif box.numel() > 0:
         limit = max(_SMALL_PIECE, box.numel() // _PIECES)
         fill_rows(box, 0, 0)
