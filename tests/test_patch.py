@@ -1,6 +1,7 @@
 """`patch` and `unpatch` on models of torch.nn alone."""
 
 import copy
+import functools
 import inspect
 import io
 import pickle
@@ -182,6 +183,28 @@ def test_a_forward_replaced_on_pytorchs_class_is_respected(monkeypatch):
     assert list(patch(pair()).skipped) == ["0"]
 
 
+@pytest.mark.parametrize("activation", [nn.SiLU, nn.GELU])
+def test_a_forward_replaced_on_the_activations_class_is_respected(activation, monkeypatch):
+    model, stock = with_stock(pair(activation()))
+    monkeypatch.setattr(activation, "forward", functools.wraps(activation.forward)(lambda _, x: -x))
+    assert_close(model(X), stock(X))
+    assert not patch(model).fused
+
+
+@pytest.mark.parametrize("method", ["forward", "_call_impl"])
+def test_a_subclass_put_on_top_of_a_switched_norm_is_respected(method):
+    model, stock = with_stock(pair())
+    for norm in (model[0], stock[0]):
+        inner = getattr(type(norm), method)
+        members = {method: lambda self, input, inner=inner: 2 * inner(self, input)}
+        norm.__class__ = type("Doubled", (type(norm),), members)
+    assert_close(model(X), stock(X))
+    assert_close(copy.deepcopy(model)(X), stock(X))
+    assert not patch(model).fused
+    unpatch(model)
+    assert_close(model(X), stock(X))
+
+
 def test_a_sequential_with_its_own_forward_is_not_fused():
     class Parallel(nn.Sequential):
         def forward(self, input):
@@ -310,6 +333,15 @@ def test_fusion_is_traced():
         "silu",
         "gelu",
     ]
+
+
+def test_each_class_has_its_own_allowance_of_recompilations():
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for module in (pair(), nn.Softmax(1)):
+            expected = module(X)
+            patch(module)
+            assert_close(torch.compile(module, backend="eager", fullgraph=True)(X), expected)
 
 
 @pytest.mark.parametrize("function", [patch, unpatch])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from torch_normops._constants import constant_when_compiled
 from torch_normops._library import NO_CUDA
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -102,6 +103,7 @@ def eps_falls_back(function: str, eps: object) -> bool:
     return False
 
 
+@constant_when_compiled
 def _has_own_rules(subclass: type) -> bool:
     """Whether it gives PyTorch's functions a meaning of its own, which it cannot have for ours."""
     return any(
@@ -109,10 +111,6 @@ def _has_own_rules(subclass: type) -> bool:
         and f"{base.__module__}.{base.__name__}" not in _OPEN_CLASSES
         for base in subclass.__mro__
     )
-
-
-# All that torch.compiler.assume_constant_result does, besides importing Dynamo.
-_has_own_rules._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _is_integer(input: Tensor) -> bool:

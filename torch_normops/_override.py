@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torch_normops._constants import constant_when_compiled
 from torch_normops._fallback import allow_fallback
 from torch_normops._stock_calls import DROP_INS, Function
 
@@ -56,9 +57,6 @@ def _why_stock(types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any
     return None
 
 
+@constant_when_compiled
 def _has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # also in tracing
-
-
-# All that torch.compiler.assume_constant_result does, besides importing Dynamo.
-_has_saved_tensor_hooks._dynamo_marked_constant = True  # type: ignore[attr-defined]

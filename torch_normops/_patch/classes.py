@@ -45,14 +45,19 @@ def _subclass(original: type[Module], stock_forward: Callable[..., Any]) -> type
     if replacement is None:
         return original
 
-    @functools.wraps(stock_forward)
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         # A library's hook may have kept this method from before `unpatch`.
         return (replacement if runs_ours(self) else original.forward)(self, *args, **kwargs)
 
+    # Dynamo counts recompilations, and sizes that vary, by code object and its name.
+    forward.__code__ = forward.__code__.replace(co_name=f"forward_of_{original.__name__}")
+    functools.update_wrapper(forward, stock_forward)
+
     def reduce(self: Module, protocol: SupportsIndex) -> tuple[Any, ...]:
         create, arguments, *state = cast(tuple[Any, ...], original.__reduce_ex__(self, protocol))
-        arguments = tuple(original if item is type(self) else item for item in arguments)
+        # A subclass that something else has since put on top of ours is kept.
+        cls = type(self)
+        arguments = tuple(_original_class(cls) if item is cls else item for item in arguments)
         return (unpickle, (_PICKLE_FORMAT, create, arguments), *state)
 
     # Libraries write a model's class name and module into its saved configuration.
@@ -62,7 +67,11 @@ def _subclass(original: type[Module], stock_forward: Callable[..., Any]) -> type
         "__reduce_ex__": reduce,
         "__prepare_scriptable__": _refuse_script,
     }
-    marks = {"_normops_original": original, "_normops_replaced": stock_forward}
+    marks = {
+        "_normops_original": original,
+        "_normops_replaced": stock_forward,
+        "_normops_forward": forward,
+    }
     return type(original.__name__, (original,), identity | methods | marks)
 
 

@@ -89,6 +89,4 @@ def _why_not_replaceable(module: nn.Module, subject: str) -> str | None:
 
 
 def _has_forward_of(cls: type[nn.Module], base: type[nn.Module]) -> bool:
-    """Also false if the base's own ``forward`` has been replaced, with ``wraps`` or without."""
-    defined_in = getattr(cls.forward, "__globals__", {}).get("__name__")
-    return cls.forward is base.forward and defined_in == base.__module__
+    return cls.forward is base.forward and pairs.has_its_own_forward(base)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as hook_tables
 
 from torch_normops import functional
+from torch_normops._constants import constant_when_compiled
 
 
 def is_switched(module: object) -> bool:
@@ -19,8 +20,19 @@ def runs_ours(module: Any) -> bool:
     return is_switched(module) and cls._normops_original.forward is cls._normops_replaced
 
 
+@constant_when_compiled
+def has_its_own_forward(cls: type[nn.Module]) -> bool:
+    """False if the class's ``forward`` has been replaced, with ``wraps`` or without."""
+    return getattr(cls.forward, "__globals__", {}).get("__name__") == cls.__module__
+
+
 def activation_name(module: Any) -> str | None:
     """What ``group_norm`` calls the activation that the module computes, if it has it."""
+    name = _activation_of_its_class(module)
+    return name if name is not None and has_its_own_forward(type(module)) else None
+
+
+def _activation_of_its_class(module: Any) -> str | None:
     cls = type(module)
     if cls is nn.SiLU:
         return "silu"
@@ -38,6 +50,8 @@ def obstacle(norm: nn.Module, activation: nn.Module) -> str | None:
     """Fusing calls neither module, so nothing may depend on those calls."""
     if _is_watched(norm):
         return "it has hooks"
+    if type(norm).forward is not type(norm)._normops_forward:  # type: ignore[attr-defined]
+        return "it was given another forward after it was switched"
     if _is_watched(activation):
         return "its activation has hooks"
     if (
@@ -74,4 +88,5 @@ def _is_watched(module: nn.Module) -> bool:
         or module._backward_hooks
         or "forward" in module.__dict__  # how diffusers and accelerate attach their hooks
         or type(module).__call__ is not nn.Module.__call__
+        or type(module)._call_impl is not nn.Module._call_impl
     )
