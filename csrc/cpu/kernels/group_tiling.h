@@ -110,10 +110,10 @@ class GroupTiling {
   }
 
   // Calls visit(slice, channels) on slices that cover the chunk.
-  template <class Visit>
+  template <int64_t kRows = kColumnRows, class Visit>
   NORMOPS_INLINE void for_each_slice(const GroupChunk chunk, const Visit& visit) const {
     if (geometry_.channels_last) {
-      return for_each_interleaved_slice(chunk, visit);
+      return for_each_interleaved_slice<kRows>(chunk, visit);
     }
     const int64_t pixels = geometry_.pixels;
     for (int64_t channel = 0; channel < chunk.channels; ++channel) {
@@ -123,14 +123,14 @@ class GroupTiling {
   }
 
   // The same, where channels are known to be last.
-  template <class Visit>
+  template <int64_t kRows = kColumnRows, class Visit>
   NORMOPS_INLINE void for_each_interleaved_slice(const GroupChunk chunk, const Visit& visit) const {
     if (!in_columns()) {
       return visit(RowSlice<V, PackedLanes<V>>{lanes_, chunk.offset, 0, chunk.pixels},
                    RepeatedChannels<V>{lanes_});
     }
     const Tile tile{chunk.offset, pixel_stride_, 0, chunk.pixels, chunk.channels};
-    for_each_column_slice<V>(tile, [&](const auto& slice, int64_t strip) NORMOPS_BODY {
+    for_each_column_slice<V, kRows>(tile, [&](const auto& slice, int64_t strip) NORMOPS_BODY {
       visit(slice, ChannelStrip<V>{strip * kWidth<V>, slice.lanes});
     });
   }

@@ -115,8 +115,8 @@ struct Buffers {
   }
 
   // A line that is part streamed and part stored is slow.
-  template <bool kFull>
-  NORMOPS_INLINE bool fills_whole_lines(const ColumnSlice<V, kFull>& slice) const {
+  template <int kFullRows>
+  NORMOPS_INLINE bool fills_whole_lines(const ColumnSlice<V, kFullRows>& slice) const {
     return slice.stride % kWidth<V> == 0 && lanes_past_alignment(result) == 0;
   }
 

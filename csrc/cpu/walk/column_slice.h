@@ -1,6 +1,8 @@
 // Slices of strided memory, with each lane a reduction of its own.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/walk/slice.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -9,8 +11,8 @@ namespace normops::cpu::NORMOPS_ISA {
 // power-of-two stride they all compete for one cache set.
 inline constexpr int64_t kColumnRows = 8;
 
-// A full slice has kColumnRows rows and all of its lanes, and is unrolled.
-template <class V, bool kFull = false>
+// With kFullRows, the slice has just that many rows and all of its lanes, and is unrolled.
+template <class V, int kFullRows = 0>
 struct ColumnSlice {
   static constexpr int64_t kMostSteps = kMapSteps;
 
@@ -37,8 +39,9 @@ struct ColumnSlice {
 
   template <class Visit>
   NORMOPS_INLINE void for_each_run(const Visit& visit) const {
-    constexpr int kSteps = kFull ? kRunSteps<V> : 1;
-    const int64_t count = kFull ? kColumnRows : rows;
+    constexpr bool kFull = kFullRows > 0;
+    constexpr int kSteps = kFull ? std::min(kRunSteps<V>, kFullRows) : 1;
+    const int64_t count = kFull ? kFullRows : rows;
 #pragma GCC unroll 1
     for (int64_t first = 0; first < count; first += kSteps) {
       visit(array_of<kSteps>([&](int i) NORMOPS_BODY {
@@ -67,9 +70,8 @@ struct Tile {
 // Hardware prefetchers lose track between bands, so each fetches the next: twice as fast when the
 // data comes from main memory. A contiguous band is fetched in address order. Otherwise the aim is
 // a little to the side, so as not to fight the current band for a cache set: 15% faster.
-template <class V, class Visit>
+template <class V, int64_t kRows = kColumnRows, class Visit>
 NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
-  constexpr int64_t kRows = kColumnRows;
   constexpr int64_t kLanes = kWidth<V>;
   const bool contiguous = tile.columns == tile.stride;
   const int64_t ahead = kRows * tile.stride + (contiguous ? 0 : 7 * kLanes);
@@ -92,7 +94,7 @@ NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
     };
     const int64_t full_strips = rows == kRows ? tile.columns / kLanes : 0;
     for (int64_t strip = 0; strip < full_strips; ++strip) {
-      visit_strip(ColumnSlice<V, true>{}, strip, kLanes);
+      visit_strip(ColumnSlice<V, kRows>{}, strip, kLanes);
     }
     for (int64_t strip = full_strips; strip * kLanes < tile.columns; ++strip) {
       visit_strip(ColumnSlice<V>{}, strip, lanes_for<V>(tile.columns - strip * kLanes));
