@@ -78,10 +78,9 @@ if os.environ.get("NORMOPS_WERROR") == "1":
 # Results must not depend on where the compiler chooses to fuse a multiply and an add.
 KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno"]
 OPERATOR_FLAGS = ["-O2"]
-if sys.platform == "linux":
-    # Without OpenMP, at::parallel_for is silently serial. torch's own runtime has the symbols.
-    OPERATOR_FLAGS.append("-fopenmp")
 if "clang" not in os.environ.get("CXX", "") and sys.platform == "linux":
+    # torch's OpenMP runtime is GCC's, and lacks the symbols that Clang would call.
+    OPERATOR_FLAGS.append("-fopenmp")
     # GCC reports this in torch's containers once they are inlined, system headers or not.
     OPERATOR_FLAGS.append("-Wno-maybe-uninitialized")
     # Interleaves the vectors of an unrolled loop: 10% faster where exp is taken.

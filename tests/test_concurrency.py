@@ -3,6 +3,7 @@
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,6 +49,21 @@ def test_python_threads_at_once():
     with ThreadPoolExecutor(workers) as pool:
         for results, alone in zip(pool.map(work, [*seeds] * 3), expected * 3, strict=True):
             assert_same_bits(results, alone)
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="counts Linux's threads")
+def test_a_kernel_uses_pytorchs_threads():
+    """A build whose OpenMP is not PyTorch's would run on one thread, and say nothing."""
+    x = torch.randn(64, 4096)
+
+    def threads_started():
+        # Each Python thread gets a team of its own, the first time that it needs one.
+        before = set(Path("/proc/self/task").iterdir())
+        ops.softmax(x, [1])
+        return len(set(Path("/proc/self/task").iterdir()) - before)
+
+    with threads(3), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(threads_started).result() >= 2
 
 
 def lets_another_thread_run(call):

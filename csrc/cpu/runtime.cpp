@@ -2,11 +2,14 @@
 
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
+#include <torch/csrc/stable/c/shim.h>
 
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
 
+#include <atomic>
+#include <exception>
 #include <fstream>
 
 #include "core/geometry.h"
@@ -22,6 +25,34 @@ size_t last_level_cache_bytes() {
   size_t kilobytes = 0;
   std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kilobytes;
   return kilobytes * 1024;
+}
+
+// at::parallel_for is silently serial unless it is compiled with torch's own OpenMP, which only GCC
+// can target. Otherwise torch's compiled copy runs the loop, and exceptions are carried around it.
+template <class Body>
+void run_on_threads(int64_t count, int64_t grain, const Body& body) {
+#ifdef _OPENMP
+  at::parallel_for(0, count, grain, body);
+#else
+  std::atomic_bool failed = false;
+  std::exception_ptr failure;
+  auto guarded = [&](int64_t begin, int64_t end) {
+    try {
+      body(begin, end);
+    } catch (...) {
+      if (!failed.exchange(true)) {
+        failure = std::current_exception();
+      }
+    }
+  };
+  const auto call = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<decltype(guarded)*>(context))(begin, end);
+  };
+  TORCH_INTERNAL_ASSERT(torch_parallel_for(0, count, grain, call, &guarded) == AOTI_TORCH_SUCCESS);
+  if (failure) {
+    std::rethrow_exception(failure);
+  }
+#endif
 }
 
 // Whole units are kept on one thread unless that leaves more than an eighth of the time idle.
@@ -93,7 +124,7 @@ void run_split_units(const Workload& work, const Phases& phases) {
 
 void parallel_for(int64_t count, int64_t item_elements, FunctionRef<int64_t, int64_t> body) {
   const int64_t grain = divide_up(kElementsPerThread, std::max<int64_t>(item_elements, 1));
-  at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) {
+  run_on_threads(count, grain, [&](int64_t begin, int64_t end) {
     body(begin, end);
 #ifdef __x86_64__
     __builtin_ia32_sfence();  // streaming stores are not ordered like others
