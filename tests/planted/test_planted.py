@@ -1,0 +1,168 @@
+"""The tests can fail: each of these bugs, planted in a copy of the source, is caught."""
+
+import os
+import shutil
+import signal
+from typing import NamedTuple
+
+import pytest
+from processes import ROOT, attempt, instruction_sets, pytest_command, run
+
+PACKAGE = f"build/planted/{os.environ.get('PYTEST_XDIST_WORKER', 'main')}"
+
+
+class Bug(NamedTuple):
+    file: str  # under csrc/
+    right: str
+    wrong: str
+    source: str  # the one that is compiled again
+    tests: str  # pytest's arguments
+
+
+BUGS = {
+    "a tail of one element is dropped": Bug(
+        "cpu/walk/row_slice.h",
+        "left > 0; left -= stride",
+        "left > 1; left -= stride",
+        "cpu/kernels/softmax_backward.cpp",
+        "tests/test_properties.py::test_softmax",
+    ),
+    "a tail is read as a whole vector": Bug(
+        "cpu/walk/row_slice.h",
+        "absorb(state, at);",
+        "absorb(state, Position{at.offset, kWidth<V>, at.step});",
+        "cpu/kernels/softmax_backward.cpp",
+        "tests/test_buffer_ends.py",
+    ),
+    "the last of tied values wins": Bug(
+        "core/states/maximum.h",
+        "later <= earlier",
+        "later < earlier",
+        "cpu/kernels/extrema.cpp",
+        "tests/test_properties.py::test_extrema",
+    ),
+    "0 beats -0 in a later block": Bug(
+        "cpu/kernels/extrema_rows.h",
+        "later.key + Key{later.key < 0} > key + Key{key < 0}",
+        "later.key > key",
+        "cpu/kernels/extrema.cpp",
+        "tests/test_extrema_rows.py",
+    ),
+    "a NaN with its sign set is missed": Bug(
+        "cpu/kernels/extrema_rows.h",
+        "higher(most_positive, most_negative) > kInfinity",
+        "most_positive > kInfinity",
+        "cpu/kernels/extrema.cpp",
+        "tests/test_extrema.py::test_any_nan_beats_infinity",
+    ),
+    "a row's offset has 32 bits": Bug(
+        "cpu/kernels/extrema_rows.h",
+        "scan_block(input_ + row * length_",
+        "scan_block(input_ + static_cast<int32_t>(row * length_)",
+        "cpu/kernels/extrema.cpp",
+        "-m large tests/test_past_32_bits.py::test_extrema",
+    ),
+    "the variance comes from raw sums": Bug(
+        "cpu/kernels/group_norm.cpp",
+        "const SumPair<V> sums = sums_around(pivot, start_of",
+        "pivot = V{}; const SumPair<V> sums = sums_around(pivot, start_of",
+        "cpu/kernels/group_norm.cpp",
+        "tests/test_properties.py::test_group_norm",
+    ),
+    "a later wave of samples reads the first one's statistics": Bug(
+        "cpu/kernels/group_norm_backward.cpp",
+        "(first_unit + unit) * tiling_.unit_groups()",
+        "unit * tiling_.unit_groups()",
+        "cpu/kernels/group_norm_backward.cpp",
+        "tests/test_group_norm.py::test_accuracy",
+    ),
+    "a chunk of -inf spoils its row": Bug(
+        "core/states/exp_sum.h",
+        "maximum == splat<V>(-INFINITY) ? V{} : maximum",
+        "maximum",
+        "cpu/kernels/softmax.cpp",
+        "tests/test_hard_cases.py",
+    ),
+    "squares overflow": Bug(
+        "core/states/square_sum.h",
+        "smaller(splat<V>(0x1p40), sums.squares)",
+        "sums.squares",
+        "cpu/kernels/l2_normalize.cpp",
+        "tests/test_properties.py::test_l2_normalize",
+    ),
+    "the gradient is projected where eps is the divisor": Bug(
+        "core/states/square_sum.h",
+        "floored ? V{} : state.dot * inverse",
+        "state.dot * inverse",
+        "cpu/kernels/l2_normalize.cpp",
+        "tests/test_properties.py::test_l2_normalize",
+    ),
+    "bfloat16 ties round up": Bug(
+        "cpu/simd/convert.h",
+        "bits + 0x7FFF + ((bits >> 16) & 1)",
+        "bits + 0x8000",
+        "cpu/kernels/group_norm.cpp",
+        "tests/test_stores.py",
+    ),
+    "Philox drops a carry within a group": Bug(
+        "core/philox.h",
+        "block.word[i] < carry ? Word{} + 1 : Word{}",
+        "Word{}",
+        "cpu/kernels/truncated_normal.cpp",
+        "tests/test_truncated_normal.py",
+    ),
+    "threads share a workspace": Bug(
+        "cpu/runtime.cpp",
+        "void* workspace = scratch.as<void>();",
+        "static const Scratch shared(1 << 26); void* workspace = shared.as<void>();",
+        "cpu/runtime.cpp",
+        "tests/test_determinism.py",
+    ),
+    "scratch leaks a few bytes": Bug(
+        "cpu/runtime.cpp",
+        "Scratch::~Scratch() = default;",
+        'Scratch::~Scratch() { data_ = new char; asm volatile("" ::"r"(data_)); }',
+        "cpu/runtime.cpp",
+        "-m slow tests/test_memory.py -k growth",
+    ),
+    "the gradient is taken to lie as the input does": Bug(
+        "ops/layout.cpp",
+        "data_of(laid_out_like(grad, target))",
+        "data_of(grad.defined() ? grad.contiguous() : grad)",
+        "ops/layout.cpp",
+        "tests/test_properties.py::test_softmax",
+    ),
+    "the saved variance is not checked": Bug(
+        "ops/group_norm.cpp",
+        'check_statistic("variance", variance);',
+        "",
+        "ops/group_norm.cpp",
+        "tests/test_bad_arguments.py",
+    ),
+}
+
+
+def outcome_with(bug):
+    shutil.rmtree(ROOT / PACKAGE, ignore_errors=True)
+    path = shutil.copytree(ROOT / "csrc", ROOT / PACKAGE / "csrc") / bug.file
+    assert bug.right in path.read_text(), "the source has changed: plant this bug anew"
+    path.write_text(path.read_text().replace(bug.right, bug.wrong, 1))
+    name = instruction_sets()[-1]
+    run("make", "-f", "tests/planted/Makefile", f"OUT={PACKAGE}", f"SOURCE=csrc/{bug.source}")
+    arguments = "--exitfirst", *bug.tests.split()
+    return attempt(
+        *pytest_command(*arguments, package=PACKAGE, instruction_set=name), NORMOPS_TEST_SHRINK=0
+    )
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_is_caught(name):
+    result = outcome_with(BUGS[name])
+    failed = result.returncode == pytest.ExitCode.TESTS_FAILED and "1 failed" in result.stdout
+    assert failed or result.returncode == -signal.SIGSEGV, result.stdout[-4000:]
+
+
+def test_the_same_build_without_a_bug_passes():
+    bug = BUGS["a tail of one element is dropped"]
+    result = outcome_with(bug._replace(wrong=bug.right))
+    assert result.returncode == 0, result.stdout[-4000:]
