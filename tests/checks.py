@@ -1,6 +1,7 @@
 """Holds each op, forward and backward, to its float64 formula."""
 
 import math
+from functools import partial
 
 import torch
 from support import ops
@@ -36,17 +37,6 @@ def assert_same_bits(actual, expected):
             torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
 
 
-def gradient_bound(largest_term, dtype):
-    """Gradient error is relative to the largest term before cancellation."""
-    if dtype.itemsize == 2:
-        # The second counts only for a term that is itself too large for the dtype.
-        return torch.fmax(
-            2 * accuracy.ulp(largest_term, dtype), largest_term * torch.finfo(dtype).eps
-        )
-    floor = torch.finfo(dtype).tiny
-    return largest_term.double().clamp_min(floor) * (1e-5 if dtype == torch.float32 else 1e-12)
-
-
 def with_gradients(function, inputs, grad):
     """The function's result, then its gradient for each input that is not None."""
     leaves = [None if x is None else x.detach().requires_grad_() for x in inputs]
@@ -74,20 +64,14 @@ def check_softmax(name, x, axes, grad=None, dtype=None):
     exact, exact_dx = with_gradients(
         lambda x: getattr(reference, name)(x, axes), [x.to(y.dtype).double()], grad
     )
-    size = grad.double().abs()
     if name == "softmax":
         assert_within(y, exact, accuracy.relative_bound(exact, y.dtype))
-        # The backward pass starts from y, whose spacing stops shrinking at the subnormals.
-        term = exact.clamp_min(torch.finfo(y.dtype).tiny) * size.amax(axes, keepdim=True)
+        bound_in = partial(accuracy.softmax_gradient_bound, exact, grad.to(y.dtype), axes)
     else:
         assert_within(y, exact, accuracy.log_softmax_bound(exact, y.dtype))
-        term = size + size.sum(axes, keepdim=True)
+        bound_in = partial(accuracy.log_softmax_gradient_bound, grad, axes)
     # The gradient of a cast input is rounded to both dtypes.
-    bound = torch.maximum(gradient_bound(term, x.dtype), gradient_bound(term, y.dtype))
-    if name == "softmax" and y.dtype.itemsize == 2:
-        # Here an ulp is the dtype's epsilon, relative to the term. The term's own spacing can be
-        # half of that, and the rounding of the saved y alone would use up two of those.
-        bound = torch.maximum(bound, 2 * torch.finfo(y.dtype).eps * term)
+    bound = torch.maximum(bound_in(x.dtype), bound_in(y.dtype))
     assert dx.dtype == x.dtype
     has_less_range = torch.finfo(y.dtype).max < torch.finfo(x.dtype).max
     assert_within(dx.to(y.dtype) if has_less_range else dx, exact_dx, bound)
@@ -124,7 +108,7 @@ def check_l2_normalize(x, dims, eps=0.0, grad=None):
     exact_dx = over_divisor(grad, unit_grad - along)
     # The part along the vector is a sum, which can outgrow any one element of the gradient.
     term = over_divisor(largest, torch.maximum(largest / grad_unit, along.abs()))
-    assert_within(dx, exact_dx, gradient_bound(term, y.dtype))
+    assert_within(dx, exact_dx, accuracy.gradient_bound(term, y.dtype))
     return y, dx
 
 
@@ -186,11 +170,14 @@ def check_group_norm(
     plain, tolerance, variance = check_group_norm_results(
         results, x, groups, weight, bias, *options
     )
-    _, *exact_grads = with_gradients(
+    # Autograd divides by the variance, which could take a small gradient into the subnormals.
+    boost = 2.0**100
+    _, *boosted = with_gradients(
         lambda x, w, b: exact_group_norm(x, groups, w, b, *options)[0],
         [None if t is None else t.double() for t in inputs],
-        grad,
+        grad.double() * boost,
     )
+    exact_grads = [gradient / boost for gradient in boosted]
 
     # "Scaled alike": the forward tolerance, times the largest term of the group or the sum.
     # A group that is NaN still has a share in the bias's gradient, with no allowance of its own.
@@ -242,7 +229,7 @@ def check_group_statistics_gradient(x, groups, eps, grad_mean, grad_variance):
     exact = shift + slope * plain
     tolerance = accuracy.group_norm_bound(plain, mean, variance, eps, compute)
     term = shift.abs() + (slope * plain).abs()
-    assert_within(dx, exact, slope.abs() * tolerance + gradient_bound(term, x.dtype))
+    assert_within(dx, exact, slope.abs() * tolerance + accuracy.gradient_bound(term, x.dtype))
 
 
 def exact_extreme(x, dims, keepdim, end):

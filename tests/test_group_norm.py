@@ -132,6 +132,11 @@ def test_any_strides_of_input_and_gradient(device):
         assert check_group_norm(x, 2, weight, bias, grad=grad)[0].stride() == result_strides(x)
 
 
+def test_small_gradient_for_a_variance_near_the_maximum(device):
+    x, grad = torch.randn(2, 2, 3, 5, dtype=torch.float64)
+    check_group_norm(x * 2.0**490, 3, grad=grad * 2.0**-80)
+
+
 def test_negative_eps_follows_the_formula(device):
     check_group_norm(torch.randn(2, 4, 50), 2, eps=-0.1)
     assert ops.group_norm(torch.randn(2, 4, 50), 2, eps=-100.0)[0].isnan().all()

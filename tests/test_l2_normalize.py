@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from checks import check_l2_normalize
-from support import GEOMETRIES, WALKS, ops, result_strides, shape_id, views_like
+from support import GEOMETRIES, WALKS, exponent_range, ops, result_strides, shape_id, views_like
 
 
 @pytest.mark.parametrize("shape", GEOMETRIES, ids=shape_id)
@@ -47,6 +47,14 @@ def test_gradient_whose_product_with_the_input_is_out_of_range(size, grad, devic
 def test_gradient_near_the_maximum_for_an_input_near_the_minimum(device):
     _, dx = check_l2_normalize(torch.ones(64) * 2.0**-125, [0], grad=torch.tensor([16.0, -16] * 32))
     assert dx.abs().tolist() == [2.0**126] * 64
+
+
+@pytest.mark.parametrize(
+    ("wide", "least"), [(torch.float32, 1e-24), (torch.float64, 1e-289)], ids=str
+)
+def test_least_documented_gradient_for_a_subnormal_input(wide, least, device):
+    x = torch.tensor([[1, 0], [1, 2]], dtype=wide) * 2.0 ** exponent_range(wide)[0]
+    check_l2_normalize(x, [1], grad=torch.tensor([[1.1, 0.7]] * 2, dtype=wide) * least)
 
 
 def test_ends_of_the_range(dtype, device):

@@ -23,7 +23,8 @@ from support import ACTIVATIONS, SAMPLEWISE, result_strides, threads
 GRADIENT_EXPONENTS = (-30, 30)
 # The limits that docs/ops.md gives, in float64 and in the other dtypes.
 GROUP_NORM_EXPONENTS = {True: (-400, 490), False: (-20, 55)}
-L2_GRADIENT_EXPONENTS = {True: (-960, 990), False: (-80, 100)}
+# A pattern can leave a whole row 2^40 below its exponent.
+L2_GRADIENT_EXPONENTS = {True: (-960 + 40, 990), False: (-80 + 40, 100)}
 
 
 def assert_laid_out_for(x, y):

@@ -47,7 +47,8 @@ def truncated_normal_bound(exact: Tensor, dtype: torch.dtype) -> Tensor:
 def gradient_bound(largest_term: Tensor, dtype: torch.dtype) -> Tensor:
     """Gradient error is relative to the largest term before cancellation."""
     if dtype.itemsize == 2:
-        return 2 * ulp(largest_term, dtype)
+        # The second counts only for a term that is itself too large for the dtype.
+        return torch.fmax(2 * ulp(largest_term, dtype), largest_term * torch.finfo(dtype).eps)
     floor = torch.finfo(dtype).tiny
     return largest_term.double().clamp_min(floor) * (1e-5 if dtype == torch.float32 else 1e-12)
 
