@@ -59,6 +59,10 @@ def test_decompositions_keep_the_edge_cases(name, dtype):
     assert_decomposes(name, EDGES.to(dtype)[:0], [1])
 
 
+def test_decomposed_l2_normalize_with_an_eps_that_underflows():
+    assert_decomposes("l2_normalize", EDGES, [1], 1e-50)
+
+
 @pytest.mark.parametrize("offset", [0, 5, 2**62 + 3])
 def test_decomposed_random_stream(dtype, offset):
     key, counter = torch.tensor([-(2**61) - 5]), torch.tensor([-300, 2**32 - 1])

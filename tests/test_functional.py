@@ -347,3 +347,11 @@ def test_modules_of_our_own():
     torch.testing.assert_close(nn.L2Normalize()(x), F.normalize(x))
     with pytest.raises(RuntimeError, match="but got 'relu'"):
         nn.GroupNorm(2, 4, activation="relu")
+
+
+@pytest.mark.parametrize("name", ["softmax", "group_norm"])
+def test_a_drop_in_refuses_freed_storage_before_copying_it(name):
+    x = torch.randn(8, 8).t()
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="Was it freed"):
+        getattr(functional, name)(x, 1)

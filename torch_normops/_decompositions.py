@@ -81,7 +81,8 @@ def _l2_normalize(input: Tensor, dim: list[int] | None = None, eps: float = 0.0)
     is_zero = squares == 0
     length = squares.masked_fill(is_zero, 1).sqrt()
     output = (scaled / length).masked_fill(is_zero, 0)
-    if eps > 0:
+    info = torch.finfo(values.dtype)
+    if eps >= info.tiny * info.eps:  # a smaller one is below every norm but 0, and rounds to 0
         output = torch.where(is_zero | (length * scale < eps), values / eps, output)
     return _like(input, output)
 
