@@ -5,6 +5,8 @@ import torch
 from checks import check_softmax
 from support import GEOMETRIES, WALKS, largest_allocation, ops, result_strides, shape_id, views_like
 
+from torch_normops import nn
+
 pytestmark = pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 
 
@@ -99,3 +101,8 @@ def test_makes_no_copy_of_permuted_or_16_bit_input(name):
         getattr(ops, name)(x, [1, 2], torch.float32)
     assert [event.name for event in profile.events()] == [f"normops::{name}"]
     assert largest_allocation(lambda: getattr(ops, name)(x, [1, 2])) == x.nbytes
+
+
+def test_the_module_takes_a_tuple_of_dims(name):
+    module, x = {"softmax": nn.Softmax, "log_softmax": nn.LogSoftmax}[name], torch.randn(2, 3, 4)
+    assert torch.equal(module(dim=(1, 2))(x), getattr(ops, name)(x, [1, 2]))

@@ -50,7 +50,8 @@ class Softmax(torch.nn.Softmax):
     """
 
     def __init__(self, dim: Dims | None = None) -> None:
-        super().__init__(dim)  # type: ignore[arg-type]
+        super().__init__()  # which refuses a tuple from torch 2.14 on
+        self.dim = dim  # type: ignore[assignment]
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.softmax(input, self.dim, _stacklevel=5)
@@ -64,7 +65,8 @@ class LogSoftmax(torch.nn.LogSoftmax):
     """
 
     def __init__(self, dim: Dims | None = None) -> None:
-        super().__init__(dim)  # type: ignore[arg-type]
+        super().__init__()
+        self.dim = dim  # type: ignore[assignment]
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.log_softmax(input, self.dim, _stacklevel=5)
