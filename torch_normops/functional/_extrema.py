@@ -143,7 +143,7 @@ def _extreme(name: str, input: Tensor, args: tuple[Any, ...], keywords: dict[str
         given["keepdim"] = args[1]
     _merge(name, given, keywords)
     # A tensor in second place is a dim only if keepdim follows it.
-    has_other = bool(args) and isinstance(args[0], (Tensor, Proxy)) and "keepdim" not in given
+    has_other = len(args) > 0 and isinstance(args[0], (Tensor, Proxy)) and "keepdim" not in given
     if has_other or "other" in given:
         allow_fallback(name, "two tensors")
         return getattr(torch, name)(input, *args, **keywords)
