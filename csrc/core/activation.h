@@ -20,7 +20,7 @@ inline constexpr bool kHasQuickSigmoid = kIsFloat32<V> && !std::is_floating_poin
 
 template <class V>
 NORMOPS_INLINE V reciprocal_sigmoid(V z) {
-  return vector_exp2(z * splat<V>(-1.4426950408889634)) + 1;
+  return one_plus_exp2(z * splat<V>(-1.4426950408889634));
 }
 
 template <class V>

@@ -16,33 +16,39 @@ struct Ln2 {
   static constexpr double kLow = kIsFloat32<V> ? 1.428606820309417e-6 : 1.9082149292705877e-10;
 };
 
+// e^x = 2^n e^r. Where x is too low for any number, 2^n is made zero: an underflow costs a
+// microcode assist on some CPUs, and masked attention scores would hit it on every vector.
 template <class V>
 NORMOPS_INLINE V vector_exp_nonpositive(V x) {
   using F = Format<V>;
-  const V underflow = splat<V>(kIsFloat32<V> ? -104.0 : -746.0);
-  const V bounded = Lanes<V>::kNativeScale ? x : larger(underflow, x);
-  const V rounded = multiply_add(bounded, splat<V>(1.4426950408889634), splat<V>(F::kRounder));
-  const V n = rounded - F::kRounder;
+  constexpr double kLn2 = 0.6931471805599453;
+  constexpr bool kBuildsPower = !Lanes<V>::kNativeScale;
+  // Built from bits, 2^n cannot be subnormal. So it is lifted, and the series is lowered to match.
+  constexpr int kLift = kBuildsPower ? F::kMantissaBits + 2 : 0;
+  constexpr int kExponentOffset = kBuildsPower ? F::kBias + kLift : 0;
+  const V bounded = kBuildsPower ? larger(splat<V>(-kExponentOffset * kLn2), x) : x;
+  const V rounder = splat<V>(F::kRounder + kExponentOffset);
+  const V rounded = multiply_add(bounded, splat<V>(1.4426950408889634), rounder);
+  const V n = rounded - rounder;
   // Fused, the product is exact, and float32's ln 2 happens to be right to 3e-9.
   const V r = kIsFloat32<V> && Lanes<V>::kFastFma
-                  ? multiply_add(n, splat<V>(-0.6931471805599453), bounded)
+                  ? multiply_add(n, splat<V>(-kLn2), bounded)
                   : multiply_add(n, splat<V>(-Ln2<V>::kLow),
                                  multiply_add(n, splat<V>(-Ln2<V>::kHigh), bounded));
-  V power;
+  const auto lowered = [r](auto... coefficients) NORMOPS_BODY {
+    return polynomial(r, coefficients / static_cast<double>(int64_t{1} << kLift)...);
+  };
+  V series;
   if constexpr (kIsFloat32<V>) {
-    power = polynomial(r, 1, 0.999999702, 0.499991477, 0.166676387, 0.041898232, 0.0082902601);
+    series = lowered(1, 0.999999702, 0.499991477, 0.166676387, 0.041898232, 0.0082902601);
   } else {
-    power = polynomial(r, 1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
-                       1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600);
+    series = lowered(1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
+                     1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600);
   }
-  // Lanes that vanish are zeroed before scaling: an underflow costs a microcode assist on some
-  // CPUs, and masked attention scores would hit it on every vector.
-  if constexpr (Lanes<V>::kNativeScale) {
-    return Lanes<V>::scale_unless_below(power, n, x, underflow);
+  if constexpr (kBuildsPower) {
+    return series * reinterpret<V>(to_bits(rounded) << F::kMantissaBits);
   } else {
-    // 2^n may be subnormal, so it is applied as 2^(n + 64), then 2^-64.
-    const V lifted = reinterpret<V>((to_bits(rounded) + (F::kBias + 64)) << F::kMantissaBits);
-    return power * (x < underflow ? V{} : lifted) * splat<V>(0x1p-64);
+    return Lanes<V>::scale_unless_below(series, n, x, splat<V>(kIsFloat32<V> ? -104.0 : -746.0));
   }
 }
 
@@ -56,20 +62,21 @@ NORMOPS_INLINE V exp_nonpositive(V x) {
   }
 }
 
-// 2^t for a float32 vector, within 3 ulp from 2^-125 to 2^127, and far off only beyond them.
+// 1 + 2^t for a float32 vector, within 3 ulp up to 2^127, and infinite from 2^128 on.
 template <class V>
-NORMOPS_INLINE V vector_exp2(V t) {
+NORMOPS_INLINE V one_plus_exp2(V t) {
   using F = Format<V>;
-  const auto on_unit_interval = [](V f) NORMOPS_BODY {
-    return polynomial(f, 1, 0.693151312, 0.240164445, 0.0557999274, 0.00901701364, 0.00186713717);
-  };
   if constexpr (Lanes<V>::kNativeScale) {
-    return Lanes<V>::scale(on_unit_interval(Lanes<V>::fraction(t)), t);
+    const V series = polynomial(Lanes<V>::fraction(t), 1, 0.693151312, 0.240164445, 0.0557999274,
+                                0.00901701364, 0.00186713717);
+    return Lanes<V>::scale(series, t) + 1;
   } else {
-    const V bounded = smaller(splat<V>(128.5), larger(splat<V>(-125), t));  // 2^128 encodes as inf
-    const V rounded = (bounded - 0.5F) + F::kRounder;
-    const V whole = reinterpret<V>((to_bits(rounded) + F::kBias) << F::kMantissaBits);
-    return on_unit_interval(bounded - (rounded - F::kRounder)) * whole;
+    const V bounded = smaller(splat<V>(128), larger(splat<V>(-125), t));  // 2^128 encodes as inf
+    const V rounder = splat<V>(F::kRounder + F::kBias);
+    const V rounded = bounded + rounder;
+    const V series = polynomial(bounded - (rounded - rounder), 1, 0.693147004, 0.240222424,
+                                0.0555073358, 0.00967151299, 0.00132647296);
+    return multiply_add(series, reinterpret<V>(to_bits(rounded) << F::kMantissaBits), splat<V>(1));
   }
 }
 
