@@ -25,16 +25,6 @@ __attribute__((noinline)) Stored<T> load_unmasked(const T* from, int lanes) {
   copy_few_bytes<sizeof stored / 2>(&stored, from, lanes * sizeof(T));
   return stored;
 }
-
-template <class T>
-__attribute__((noinline)) void store_unmasked(T* to, Stored<T> stored, int lanes) {
-  copy_few_bytes<sizeof stored / 2>(to, &stored, lanes * sizeof(T));
-}
-#elif !defined(__AVX512F__)
-// AVX2 masks 32-bit words, so 16-bit elements move in pairs, and the last one also by itself.
-NORMOPS_INLINE __m128i whole_pairs(int lanes) {
-  return _mm_cmpgt_epi32(_mm_set1_epi32(lanes / 2), _mm_setr_epi32(0, 1, 2, 3));
-}
 #endif
 
 template <class T>
@@ -50,8 +40,10 @@ NORMOPS_INLINE Stored<T> load_partial(const T* from, int lanes) {
   }
 #elif defined(__AVX2__)
   if constexpr (sizeof(T) == 2) {
-    const auto pairs = reinterpret<Shorts>(
-        _mm_maskload_epi32(reinterpret_cast<const int*>(from), whole_pairs(lanes)));
+    // AVX2 masks 32-bit words, so 16-bit elements move in pairs, and the last one also by itself.
+    const __m128i whole = _mm_cmpgt_epi32(_mm_set1_epi32(lanes / 2), _mm_setr_epi32(0, 1, 2, 3));
+    const auto pairs =
+        reinterpret<Shorts>(_mm_maskload_epi32(reinterpret_cast<const int*>(from), whole));
     const auto is_last = Shorts{1, 2, 3, 4, 5, 6, 7, 8} == static_cast<uint16_t>(lanes);
     return is_last ? Shorts{} + from[lanes - 1].bits : pairs;
   } else {
@@ -62,6 +54,24 @@ NORMOPS_INLINE Stored<T> load_partial(const T* from, int lanes) {
 #else
   return load_unmasked(from, lanes);
 #endif
+}
+
+// Stores the first `lanes` of `piece`, which are not all of them: half, a quarter and so on, as
+// the bits of `lanes` say. AMD takes several times as long over AVX2's masked store.
+template <class T, class Piece>
+NORMOPS_INLINE void store_in_pieces(T* to, Piece piece, int lanes) {
+  constexpr int kHalf = sizeof(Piece) / sizeof(T) / 2;
+  using Half = Vector<uint16_t, sizeof(Piece) / 4>;
+  const auto halves = reinterpret<std::array<Half, 2>>(piece);
+  Half rest = halves[0];
+  if ((lanes & kHalf) != 0) {
+    std::memcpy(static_cast<void*>(to), &rest, sizeof rest);
+    to += kHalf;
+    rest = halves[1];
+  }
+  if constexpr (kHalf > 1) {
+    store_in_pieces(to, rest, lanes);
+  }
 }
 
 template <class T>
@@ -75,18 +85,8 @@ NORMOPS_INLINE void store_partial(T* to, Stored<T> stored, int lanes) {
   } else {
     _mm512_mask_storeu_pd(to, mask, stored);
   }
-#elif defined(__AVX2__)
-  if constexpr (sizeof(T) == 2) {
-    _mm_maskstore_epi32(reinterpret_cast<int*>(to), whole_pairs(lanes),
-                        reinterpret<__m128i>(stored));
-    to[lanes - 1].bits = stored[lanes - 1];
-  } else {
-    const auto mask = lane_numbers<VectorFor<T>>() < lanes;
-    _mm256_maskstore_ps(reinterpret_cast<float*>(to), reinterpret<__m256i>(mask),
-                        reinterpret<Floats>(stored));
-  }
 #else
-  store_unmasked(to, stored, lanes);
+  store_in_pieces(to, stored, lanes);
 #endif
 }
 
