@@ -23,8 +23,9 @@ NAN_BITS = {
 
 # [outer, reduced, inner] on both sides of each kernel's thresholds, for vectors of 2 to 16 lanes.
 GEOMETRIES = [
-    *[(37, reduced, 1) for reduced in (1, 2, 3, 8, 15, 16, 17, 33, 48, 49, 64, 65, 197)],
-    *[(3, reduced, 1) for reduced in (512, 513, 1024, 1025, 2049, 4096, 4097, 50257)],
+    *[(150, reduced, 1) for reduced in range(1, 10)],
+    *[(37, reduced, 1) for reduced in (15, 16, 17, 33, 48, 49, 64, 65, 197)],
+    *[(3, reduced, 1) for reduced in (512, 513, 1024, 1025, 2049, 4096, 4097, 8192, 50257)],
     (1, 300_001, 1),
     (5000, 10, 1),
     *[(19, reduced, inner) for reduced in (3, 25) for inner in (2, 3, 4, 7, 8, 9, 15)],

@@ -28,7 +28,7 @@ def test_threads_alignment_and_batch(name, shape):
 
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
-@pytest.mark.parametrize("shape", [(1, 32, 9000), (300, 256, 3)], ids=shape_id)
+@pytest.mark.parametrize("shape", [(1, 32, 9000), (300, 256, 3), (3000, 14, 3)], ids=shape_id)
 def test_parameter_gradients_at_any_thread_count(shape, layout):
     inputs = [layout(torch.randn(shape)), torch.randn(shape[1]), torch.randn(shape[1])]
     grad, results = torch.randn(shape), []

@@ -16,6 +16,8 @@ from support import (
 from torch_normops._check import reference
 
 LAYOUTS = pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["planar", "last"])
+# The CPU gives each small group a lane, and spreads a large one over all of them.
+GROUP_SIZES = pytest.mark.parametrize("pixels", [9, 90], ids=["small groups", "large groups"])
 # Groups, then the input's shape.
 SHAPES = [
     (1, 3, 1, 50),
@@ -34,6 +36,13 @@ SHAPES = [
     (8, 70, 512, 2),
     (2, 2, 4, 300),
     (2, 1, 2, 20_001),
+    (7, 45, 21, 2),
+    (37, 900, 37, 3),
+    (3, 20, 6, 24),
+    (3, 20, 3, 49),
+    (2, 20, 48, 8),
+    (2, 20, 386),
+    (4, 70, 512, 9),
 ]
 
 
@@ -51,7 +60,7 @@ def test_accuracy(case, layout, dtype, device):
 
 
 @LAYOUTS
-@pytest.mark.parametrize("case", [(2, 2, 6, 3000), (3, 1, 51, 1030)], ids=shape_id)
+@pytest.mark.parametrize("case", [(2, 2, 6, 3000), (3, 1, 51, 1030), (2, 3, 46, 8)], ids=shape_id)
 def test_accuracy_on_awkward_values(case, layout, dtype, device):
     groups, *shape = case
     noise = torch.randn(shape)
@@ -73,7 +82,7 @@ def test_accuracy_on_awkward_values(case, layout, dtype, device):
 
 @LAYOUTS
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("case", [(2, 3, 6, 50), (4, 2, 40, 9, 9)], ids=shape_id)
+@pytest.mark.parametrize("case", [(2, 3, 6, 50), (4, 2, 40, 9, 9), (3, 7, 6, 5)], ids=shape_id)
 def test_fused_activation(case, activation, layout, dtype, device):
     groups, *shape = case
     x = layout(torch.randn(shape).to(dtype))
@@ -104,12 +113,11 @@ def test_each_parameter_is_optional_and_may_be_float32(kinds, dtype, device):
 
 
 @LAYOUTS
+@GROUP_SIZES
 @pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2)], ids=str)
-def test_any_subset_of_inputs_may_need_a_gradient(wanted, layout, device):
-    inputs, grad = (
-        [layout(torch.randn(2, 4, 3, 3)), *parameters(4, torch.float32)],
-        torch.randn(2, 4, 3, 3),
-    )
+def test_any_subset_of_inputs_may_need_a_gradient(wanted, pixels, layout, device):
+    x, grad = torch.randn(2, 2, 4, pixels)
+    inputs = [layout(x), *parameters(4, torch.float32)]
     _, *all_grads = check_group_norm(inputs[0], 2, *inputs[1:], grad=grad)
     leaves = [inputs[i].requires_grad_() for i in wanted]
     grads = torch.autograd.grad(ops.group_norm(inputs[0], 2, *inputs[1:])[0], leaves, grad)
@@ -117,9 +125,10 @@ def test_any_subset_of_inputs_may_need_a_gradient(wanted, layout, device):
 
 
 @LAYOUTS
+@GROUP_SIZES
 @pytest.mark.parametrize("which", [1, 2], ids=["mean", "variance"])
-def test_statistics_are_differentiable(which, layout, device):
-    x, grad = layout(torch.randn(3, 20, 30)).requires_grad_(), torch.randn(4, 3).t()
+def test_statistics_are_differentiable(which, pixels, layout, device):
+    x, grad = layout(torch.randn(3, 20, pixels)).requires_grad_(), torch.randn(4, 3).t()
     (ours,) = torch.autograd.grad(ops.group_norm(x, 4)[which], x, grad)
     (exact,) = torch.autograd.grad(reference.group_norm(x, 4)[which], x, grad.double())
     assert_within(ours, exact, 1e-5 * exact.abs().max())
@@ -132,14 +141,16 @@ def test_any_strides_of_input_and_gradient(device):
         assert check_group_norm(x, 2, weight, bias, grad=grad)[0].stride() == result_strides(x)
 
 
-def test_small_gradient_for_a_variance_near_the_maximum(device):
-    x, grad = torch.randn(2, 2, 3, 5, dtype=torch.float64)
+@GROUP_SIZES
+def test_small_gradient_for_a_variance_near_the_maximum(pixels, device):
+    x, grad = torch.randn(2, 2, 6, pixels, dtype=torch.float64)
     check_group_norm(x * 2.0**490, 3, grad=grad * 2.0**-80)
 
 
-def test_negative_eps_follows_the_formula(device):
-    check_group_norm(torch.randn(2, 4, 50), 2, eps=-0.1)
-    assert ops.group_norm(torch.randn(2, 4, 50), 2, eps=-100.0)[0].isnan().all()
+@GROUP_SIZES
+def test_negative_eps_follows_the_formula(pixels, device):
+    check_group_norm(torch.randn(2, 4, pixels), 2, eps=-0.1)
+    assert ops.group_norm(torch.randn(2, 4, pixels), 2, eps=-100.0)[0].isnan().all()
 
 
 def test_empty_batch(device):
@@ -183,3 +194,11 @@ def test_backward_saves_one_full_size_tensor_and_needs_little_scratch(layout):
 def test_leading_outliers_whose_squares_overflow_around_their_own_mean():
     x = torch.zeros(1, 1, 4096).index_fill_(2, torch.arange(64), 1e18)
     check_group_norm(x, 1)
+
+
+@GROUP_SIZES
+def test_large_constant_group_has_no_variance(pixels):
+    y, mean, variance = ops.group_norm(torch.full((2, 4, pixels), 1e30), 2)
+    assert not y.any()
+    assert not variance.any()
+    assert torch.equal(mean, torch.full((2, 2), 1e30))

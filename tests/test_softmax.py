@@ -15,6 +15,18 @@ def test_accuracy(name, shape, dtype, device):
     check_softmax(name, (4 * torch.randn(shape)).to(dtype), [1])
 
 
+@pytest.mark.kernel
+def test_tiny_float64_results_in_chunks_with_other_maxima(name):
+    x = torch.full((2048,), -600.0, dtype=torch.float64)
+    x[0], x[-1] = 0.81, 1.19
+    check_softmax(name, x, [0])
+
+
+@pytest.mark.kernel
+def test_row_too_long_to_keep_its_exponentials(name):
+    check_softmax(name, 4 * torch.randn(2**20 + 1), [0])
+
+
 @pytest.mark.parametrize("shape", WALKS, ids=shape_id)
 def test_accuracy_on_awkward_values(name, shape, dtype, device):
     ramp = torch.linspace(0, 1, shape[1]).view(1, -1, 1).expand(shape)

@@ -76,6 +76,13 @@ BUGS = {
         "cpu/kernels/group_norm_backward.cpp",
         "tests/test_group_norm.py::test_accuracy",
     ),
+    "small groups overwrite input that has yet to be read": Bug(
+        "cpu/walk/batch.h",
+        "has_room && !in_place",
+        "has_room",
+        "cpu/kernels/group_norm.cpp",
+        "tests/test_group_norm_in_place.py",
+    ),
     "a chunk of -inf spoils its row": Bug(
         "core/states/exp_sum.h",
         "maximum == splat<V>(-INFINITY) ? V{} : maximum",

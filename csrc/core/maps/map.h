@@ -19,7 +19,8 @@ struct MapOp {
   static constexpr bool kMaps = true;
   static constexpr bool kReadsGrad = false;
   // Set by an op with `map_whole(slice, io)`, a shortcut for a line that is a single slice.
-  // It must also offer the three passes of that apart: `survey`, `keep` and `write_kept`.
+  // It must also offer the three passes of that apart: `survey`, `keep` and `write_kept`. For a
+  // longer line, `fold_keeping` hands over values that `scale_of_kept` later turns into results.
   static constexpr bool kHasShortcut = false;
 };
 

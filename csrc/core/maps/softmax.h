@@ -25,13 +25,17 @@ struct Softmax : MapOp {
 
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE State fold(const Slice& slice, const Io& io) const {
+    return fold_keeping(slice, io, [](auto /*at*/, V /*power*/) NORMOPS_BODY {});
+  }
+
+  template <class Slice, class Io, class Keep>
+  NORMOPS_KERNEL_CODE State fold_keeping(const Slice& slice, const Io& io, const Keep& put) const {
     const V maximum = maximum_of(slice, io);
-    const V shift = finite_shift(maximum);
-    const auto absorb = [&](Sum<V> sum, auto at) NORMOPS_BODY {
-      io.prefetch_source(at);
-      return merge(sum, {exp_nonpositive(io.source_at(at) - shift)});
-    };
-    return {maximum, slice.reduce(Sum<V>{}, absorb).total - 1};
+    return {maximum, sum_powers(slice, io, finite_shift(maximum), put) - 1};
+  }
+
+  NORMOPS_KERNEL_CODE V scale_of_kept(Factors line, State part) const {
+    return exp_nonpositive(part.maximum - line.maximum) * line.scale;
   }
 
   NORMOPS_KERNEL_CODE Factors finish(State state) const { return {state.maximum, 1 / state.sum()}; }
@@ -55,20 +59,28 @@ struct Softmax : MapOp {
 
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE V keep(const Slice& slice, const Io& io, V maximum, V* powers) const {
-    const auto absorb = [&](Sum<V> sum, auto at) NORMOPS_BODY {
-      io.prefetch_source(at);
-      io.prefetch_result(at);
-      const V power = exp_nonpositive(io.source_at(at) - maximum);
-      powers[at.step] = power;
-      return merge(sum, {power});
-    };
-    return 1 / slice.reduce(Sum<V>{}, absorb).total;
+    return 1 / sum_powers(slice, io, maximum, [&](auto at, V power) NORMOPS_BODY {
+             io.prefetch_result(at);
+             powers[at.step] = power;
+           });
   }
 
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE void write_kept(const Slice& slice, const Io& io, V scale,
                                       const V* powers) const {
     io.write_steps(slice, [&](auto at) NORMOPS_BODY { return powers[at.step] * scale; });
+  }
+
+  template <class Slice, class Io, class Keep>
+  static NORMOPS_KERNEL_CODE V sum_powers(const Slice& slice, const Io& io, V shift,
+                                          const Keep& put) {
+    const auto absorb = [&](Sum<V> sum, auto at) NORMOPS_BODY {
+      io.prefetch_source(at);
+      const V power = exp_nonpositive(io.source_at(at) - shift);
+      put(at, power);
+      return merge(sum, {power});
+    };
+    return slice.reduce(Sum<V>{}, absorb).total;
   }
 };
 

@@ -36,6 +36,21 @@ class AffineParameters {
   Scratch values_;
 };
 
+// The backward pass's sums over a channel: of g, and of g h.
+using ChannelTotals = SumPair<double>;
+
+// The same over a group, with each channel's times its weight.
+template <class S>
+NORMOPS_INLINE ChannelTotals weighted_totals(const ChannelTotals* totals, int64_t channels,
+                                             const S* weights, int64_t weight_stride = 1) {
+  ChannelTotals weighted{};
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    const double weight = weights[channel * weight_stride];
+    weighted = merge(weighted, {weight * totals[channel].first, weight * totals[channel].second});
+  }
+  return weighted;
+}
+
 // What takes a unit's input to its activation's input, by channel.
 template <class S>
 struct ChannelNorms {

@@ -1,6 +1,7 @@
 #include "core/states/moments.h"
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/group_affine.h"
+#include "cpu/kernels/small_groups.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 namespace {
@@ -186,7 +187,14 @@ class GroupNorm {
 }  // namespace
 
 void group_norm(const GroupNormArgs& args) {
-  with_dtype(args.problem.dtype, [&](auto element) { GroupNorm<decltype(element)>(args).run(); });
+  with_dtype(args.problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (has_small_groups(args.problem.geometry)) {
+      SmallGroups<T>(args.problem).forward(args);
+    } else {
+      GroupNorm<T>(args).run();
+    }
+  });
 }
 
 }  // namespace normops::cpu::NORMOPS_ISA

@@ -1,12 +1,9 @@
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/group_affine.h"
+#include "cpu/kernels/small_groups.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 namespace {
-
-// Samples are taken in waves of about this many channels, whose sums are then added up in sample
-// order. That is deterministic without keeping sums for the whole batch.
-constexpr int64_t kWaveChannels = 32768;
 
 template <class T>
 class GroupNormBackward {
@@ -18,49 +15,9 @@ class GroupNormBackward {
         parameters_(args.problem),
         io_(tiling_.template buffers<T>(args.problem.input, args.grad_output, args.grad_input)) {}
 
-  void run() const {
-    const int64_t channels = geometry_.channels;
-    const int64_t wave_samples = smaller(geometry_.samples, divide_up(kWaveChannels, channels));
-    const Scratch scratch((1 + wave_samples) * channels * sizeof(Totals));
-    auto* batch = scratch.as<Totals>();
-    Totals* wave = batch + channels;
-    std::fill_n(batch, channels, Totals{});
-    for (int64_t first = 0; first < geometry_.samples; first += wave_samples) {
-      const int64_t samples = smaller(wave_samples, geometry_.samples - first);
-      run_wave(first * tiling_.units_per_sample(), samples, wave);
-      merge_pairwise(wave, samples, channels);
-      for (int64_t channel = 0; channel < channels; ++channel) {
-        batch[channel] = merge(batch[channel], wave[channel]);
-      }
-    }
-    write_parameter_grad(args_.grad_bias, batch, &Totals::first);
-    write_parameter_grad(args_.grad_weight, batch, &Totals::second);
-  }
-
- private:
-  using S = Compute<T>;
-  using V = Vector<S>;
-  using Totals = SumPair<double>;  // of g, and of g h
-
-  // The workspace is a table with a column for each of the unit's channels, and these rows.
-  enum Row : uint8_t { kMean, kInverseDeviation, kSlope, kOffset, kFirstBand };
-
-  S* row(void* workspace, int64_t index) const {
-    return static_cast<S*>(workspace) + index * tiling_.unit_channels();
-  }
-
-  // The sums of g; those of g h are the next row.
-  S* band_sums(void* workspace, int64_t band) const {
-    return row(workspace, kFirstBand + 2 * band);
-  }
-
-  ChannelNorms<S> norms_of(int64_t unit, void* workspace) const {
-    const int64_t first = tiling_.first_channel(unit);
-    return {row(workspace, kMean), row(workspace, kInverseDeviation), parameters_.weight() + first,
-            parameters_.bias() + first};
-  }
-
-  void run_wave(int64_t first_unit, int64_t samples, Totals* totals) const {
+  // Leaves the sums of each of these samples' channels in `totals`.
+  void run_wave(int64_t first_sample, int64_t samples, ChannelTotals* totals) const {
+    const int64_t first_unit = first_sample * tiling_.units_per_sample();
     const int64_t channels = tiling_.unit_channels();
     const auto prepare = [&](int64_t unit, void* workspace) {
       const int64_t group = (first_unit + unit) * tiling_.unit_groups();
@@ -87,6 +44,28 @@ class GroupNormBackward {
                {prepare, fold, finish, io_.result == nullptr ? nullptr : ChunkPhase(apply)});
   }
 
+ private:
+  using S = Compute<T>;
+  using V = Vector<S>;
+
+  // The workspace is a table with a column for each of the unit's channels, and these rows.
+  enum Row : uint8_t { kMean, kInverseDeviation, kSlope, kOffset, kFirstBand };
+
+  S* row(void* workspace, int64_t index) const {
+    return static_cast<S*>(workspace) + index * tiling_.unit_channels();
+  }
+
+  // The sums of g; those of g h are the next row.
+  S* band_sums(void* workspace, int64_t band) const {
+    return row(workspace, kFirstBand + 2 * band);
+  }
+
+  ChannelNorms<S> norms_of(int64_t unit, void* workspace) const {
+    const int64_t first = tiling_.first_channel(unit);
+    return {row(workspace, kMean), row(workspace, kInverseDeviation), parameters_.weight() + first,
+            parameters_.bias() + first};
+  }
+
   template <Activation kActivation>
   void sum_channels(int64_t unit, int64_t index, void* workspace) const {
     const Buffers<T> io = io_;
@@ -105,9 +84,9 @@ class GroupNormBackward {
     });
   }
 
-  void finish_unit(int64_t unit, void* workspace, Totals* totals) const {
+  void finish_unit(int64_t unit, void* workspace, ChannelTotals* totals) const {
     const int64_t channels = tiling_.unit_channels();
-    std::fill_n(totals, channels, Totals{});
+    std::fill_n(totals, channels, ChannelTotals{});
     for (int64_t band = 0; band < tiling_.bands(); ++band) {
       const S* sums = band_sums(workspace, band);
       for (int64_t channel = 0; channel < channels; ++channel) {
@@ -119,12 +98,7 @@ class GroupNormBackward {
     const int64_t size = geometry_.channels_per_group();
     int64_t group = unit * tiling_.unit_groups();
     for (int64_t first = 0; first < channels; first += size, ++group) {
-      Totals weighted{};
-      for (int64_t channel = first; channel < first + size; ++channel) {
-        const double weight = norms.weight[channel];
-        weighted =
-            merge(weighted, {weight * totals[channel].first, weight * totals[channel].second});
-      }
+      const ChannelTotals weighted = weighted_totals(totals + first, size, norms.weight + first);
       const auto terms =
           group_gradient<S, double>(args_, group, weighted, norms.inverse_deviation[first]);
       std::fill_n(row(workspace, kSlope) + first, size, terms.slope);
@@ -148,22 +122,6 @@ class GroupNormBackward {
     tiling_.for_each_slice(tiling_.chunk(unit, index), write);
   }
 
-  void write_parameter_grad(ChannelVector<void> grad, const Totals* totals,
-                            double Totals::* sum) const {
-    if (grad.data == nullptr) {
-      return;
-    }
-    with_dtype(grad.dtype, [&](auto element) {
-      using Parameter = decltype(element);
-      const Scratch scratch(geometry_.channels * sizeof(Compute<Parameter>));
-      auto* values = scratch.as<Compute<Parameter>>();
-      for (int64_t channel = 0; channel < geometry_.channels; ++channel) {
-        values[channel] = static_cast<Compute<Parameter>>(totals[channel].*sum);
-      }
-      convert(static_cast<Parameter*>(grad.data), values, geometry_.channels);
-    });
-  }
-
   const GroupNormBackwardArgs& args_;
   GroupGeometry geometry_;
   GroupTiling<V> tiling_;
@@ -171,11 +129,59 @@ class GroupNormBackward {
   Buffers<T> io_;
 };
 
+void write_parameter_grad(ChannelVector<void> grad, int64_t channels, const ChannelTotals* totals,
+                          double ChannelTotals::* sum) {
+  if (grad.data == nullptr) {
+    return;
+  }
+  with_dtype(grad.dtype, [&](auto element) {
+    using Parameter = decltype(element);
+    const Scratch scratch(channels * sizeof(Compute<Parameter>));
+    auto* values = scratch.as<Compute<Parameter>>();
+    for (int64_t channel = 0; channel < channels; ++channel) {
+      values[channel] = static_cast<Compute<Parameter>>(totals[channel].*sum);
+    }
+    convert(static_cast<Parameter*>(grad.data), values, channels);
+  });
+}
+
+// Samples are taken in waves, whose sums are then added up in sample order. That is deterministic
+// without keeping sums for the whole batch.
+void run_in_waves(const GroupNormBackwardArgs& args,
+                  FunctionRef<int64_t /*first_sample*/, int64_t /*samples*/, ChannelTotals*> run) {
+  constexpr int64_t kWaveChannels = 32768;
+  const GroupGeometry& geometry = args.problem.geometry;
+  const int64_t channels = geometry.channels;
+  const int64_t wave_samples = smaller(geometry.samples, divide_up(kWaveChannels, channels));
+  const Scratch scratch((1 + wave_samples) * channels * sizeof(ChannelTotals));
+  auto* batch = scratch.as<ChannelTotals>();
+  ChannelTotals* wave = batch + channels;
+  std::fill_n(batch, channels, ChannelTotals{});
+  for (int64_t first = 0; first < geometry.samples; first += wave_samples) {
+    const int64_t samples = smaller(wave_samples, geometry.samples - first);
+    run(first, samples, wave);
+    merge_pairwise(wave, samples, channels);
+    for (int64_t channel = 0; channel < channels; ++channel) {
+      batch[channel] = merge(batch[channel], wave[channel]);
+    }
+  }
+  write_parameter_grad(args.grad_bias, channels, batch, &ChannelTotals::first);
+  write_parameter_grad(args.grad_weight, channels, batch, &ChannelTotals::second);
+}
+
 }  // namespace
 
 void group_norm_backward(const GroupNormBackwardArgs& args) {
-  with_dtype(args.problem.dtype,
-             [&](auto element) { GroupNormBackward<decltype(element)>(args).run(); });
+  with_dtype(args.problem.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (has_small_groups(args.problem.geometry)) {
+      const SmallGroups<T> kernel(args.problem);
+      run_in_waves(args, [&](auto... wave) { kernel.backward(args, wave...); });
+    } else {
+      const GroupNormBackward<T> kernel(args);
+      run_in_waves(args, [&](auto... wave) { kernel.run_wave(wave...); });
+    }
+  });
 }
 
 }  // namespace normops::cpu::NORMOPS_ISA

@@ -82,10 +82,8 @@ class GroupTiling {
   // Whether a chunk's groups are best measured one after another. With one pixel, they are
   // contiguous in either layout.
   bool groups_are_rows() const {
-    constexpr int64_t kLeastRow = 4;
-    const int64_t size = geometry_.group_elements();
     return !geometry_.channels_last ||
-           (geometry_.pixels == 1 && size >= kLeastRow && size <= kSliceElements);
+           (geometry_.pixels == 1 && geometry_.group_elements() <= kSliceElements);
   }
 
   template <class T>
@@ -130,9 +128,9 @@ class GroupTiling {
                    RepeatedChannels<V>{lanes_});
     }
     const Tile tile{chunk.offset, pixel_stride_, 0, chunk.pixels, chunk.channels};
-    for_each_column_slice<V, kRows>(tile, [&](const auto& slice, int64_t strip) NORMOPS_BODY {
-      visit(slice, ChannelStrip<V>{strip * kWidth<V>, slice.lanes});
-    });
+    for_each_column_slice<V, LastStrip::Partial, kRows>(
+        tile, [&](const auto& slice, int64_t strip)
+                  NORMOPS_BODY { visit(slice, ChannelStrip<V>{strip * kWidth<V>, slice.lanes}); });
   }
 
  private:

@@ -35,11 +35,11 @@ struct Butterfly {
   static constexpr int source(int lane, int /*width*/) { return lane ^ kDistance; }
 };
 
-// Alternates the lanes of the two vectors' low (0) or high (1) halves.
-template <int kHalf>
+// Alternates the lanes of the low (0) or high (1) halves of the two vectors' blocks.
+template <int kBlock, int kHalf>
 struct Zip {
   static constexpr int source(int lane, int width) {
-    return lane % 2 * width + kHalf * width / 2 + lane / 2;
+    return lane % 2 * width + lane / kBlock * kBlock + (kHalf * kBlock + lane % kBlock) / 2;
   }
 };
 
@@ -57,50 +57,91 @@ struct SwapBlocks {
   }
 };
 
-// Transposes a square of vectors, by swapping ever smaller off-diagonal blocks.
+// Transposes a square of vectors, by swapping ever smaller off-diagonal blocks. Those of 16 bytes
+// are then transposed by zips, which every instruction set does in one step.
 template <class V, int kBlock = kWidth<V> / 2>
 NORMOPS_INLINE void transpose(V (&rows)[kWidth<V>]) {
-#pragma GCC unroll 16
-  for (int row = 0; row < kWidth<V>; ++row) {
-    if ((row & kBlock) == 0) {
-      const V upper = rows[row];
-      const V lower = rows[row + kBlock];
-      rows[row] = shuffle<SwapBlocks<kBlock, 0>>(upper, lower);
-      rows[row + kBlock] = shuffle<SwapBlocks<kBlock, 1>>(upper, lower);
+  constexpr int kSmall = 16 / sizeof(ScalarOf<V>);
+  V next[kWidth<V>];
+  unrolled<kWidth<V> / 2>([&](int pair) NORMOPS_BODY {
+    if constexpr (kBlock >= kSmall) {
+      const int row = pair / kBlock * 2 * kBlock + pair % kBlock;
+      next[row] = shuffle<SwapBlocks<kBlock, 0>>(rows[row], rows[row + kBlock]);
+      next[row + kBlock] = shuffle<SwapBlocks<kBlock, 1>>(rows[row], rows[row + kBlock]);
+    } else {
+      constexpr int kHalf = kSmall / 2;
+      const int row = pair / kHalf * kSmall + pair % kHalf;
+      next[2 * pair] = shuffle<Zip<kSmall, 0>>(rows[row], rows[row + kHalf]);
+      next[2 * pair + 1] = shuffle<Zip<kSmall, 1>>(rows[row], rows[row + kHalf]);
     }
-  }
+  });
+  unrolled<kWidth<V>>([&](int row) NORMOPS_BODY { rows[row] = next[row]; });
   if constexpr (kBlock > 1) {
     transpose<V, kBlock / 2>(rows);
   }
 }
 
+// Which elements the lanes of one in a sequence of vectors hold.
+template <class V>
+NORMOPS_INLINE IndexOf<V> element_numbers(int vector) {
+  return lane_numbers<V>() + vector * kWidth<V>;
+}
+
 // Reorders the vectors in place to hold lane 0 of each, then lane 1 of each, and so on.
+//
+// An odd count shares no factor with the width, so each vector's elements go to lanes that are all
+// different. One permutation of each then leaves only blends, which are cheap.
 template <class V, int kCount>
 NORMOPS_INLINE void interleave(V (&vectors)[kCount]) {
-  for (int span = 1; span < kCount; span *= 2) {
-    V zipped[kCount];
-    for (int i = 0; i < kCount / 2; ++i) {
-      zipped[2 * i] = shuffle<Zip<0>>(vectors[i], vectors[i + kCount / 2]);
-      zipped[2 * i + 1] = shuffle<Zip<1>>(vectors[i], vectors[i + kCount / 2]);
-    }
-    for (int i = 0; i < kCount; ++i) {
-      vectors[i] = zipped[i];
-    }
+  if constexpr (kCount % 2 == 0) {
+    V halves[2][kCount / 2];
+    unrolled<kCount>([&](int i) NORMOPS_BODY { halves[i % 2][i / 2] = vectors[i]; });
+    interleave(halves[0]);
+    interleave(halves[1]);
+    unrolled<kCount / 2>([&](int i) NORMOPS_BODY {
+      vectors[2 * i] = shuffle<Zip<kWidth<V>, 0>>(halves[0][i], halves[1][i]);
+      vectors[2 * i + 1] = shuffle<Zip<kWidth<V>, 1>>(halves[0][i], halves[1][i]);
+    });
+  } else if constexpr (kCount > 1) {
+    V placed[kCount];
+    unrolled<kCount>([&](int from) NORMOPS_BODY {
+      IndexOf<V> sources{};
+      unrolled<kCount>([&](int to) NORMOPS_BODY {
+        const IndexOf<V> elements = element_numbers<V>(to);
+        sources = elements % kCount == from ? elements / kCount : sources;
+      });
+      placed[from] = permute(vectors[from], sources);
+    });
+    unrolled<kCount>([&](int to) NORMOPS_BODY {
+      unrolled<kCount>([&](int from) NORMOPS_BODY {
+        vectors[to] = element_numbers<V>(to) % kCount == from ? placed[from] : vectors[to];
+      });
+    });
   }
 }
 
 // The inverse of `interleave`.
 template <class V, int kCount>
 NORMOPS_INLINE void deinterleave(V (&vectors)[kCount]) {
-  for (int span = 1; span < kCount; span *= 2) {
-    V unzipped[kCount];
-    for (int i = 0; i < kCount / 2; ++i) {
-      unzipped[i] = shuffle<Unzip<0>>(vectors[2 * i], vectors[2 * i + 1]);
-      unzipped[i + kCount / 2] = shuffle<Unzip<1>>(vectors[2 * i], vectors[2 * i + 1]);
-    }
-    for (int i = 0; i < kCount; ++i) {
-      vectors[i] = unzipped[i];
-    }
+  if constexpr (kCount % 2 == 0) {
+    V halves[2][kCount / 2];
+    unrolled<kCount / 2>([&](int i) NORMOPS_BODY {
+      halves[0][i] = shuffle<Unzip<0>>(vectors[2 * i], vectors[2 * i + 1]);
+      halves[1][i] = shuffle<Unzip<1>>(vectors[2 * i], vectors[2 * i + 1]);
+    });
+    deinterleave(halves[0]);
+    deinterleave(halves[1]);
+    unrolled<kCount>([&](int i) NORMOPS_BODY { vectors[i] = halves[i % 2][i / 2]; });
+  } else if constexpr (kCount > 1) {
+    V placed[kCount]{};
+    unrolled<kCount>([&](int to) NORMOPS_BODY {
+      unrolled<kCount>([&](int from) NORMOPS_BODY {
+        placed[to] = element_numbers<V>(from) % kCount == to ? vectors[from] : placed[to];
+      });
+    });
+    unrolled<kCount>([&](int to) NORMOPS_BODY {
+      vectors[to] = permute(placed[to], (lane_numbers<V>() * kCount + to) % kWidth<V>);
+    });
   }
 }
 

@@ -62,6 +62,15 @@ NORMOPS_INLINE V from_lanes(const Lane& lane) {
   return from_lanes<V>(lane, std::make_index_sequence<kWidth<V>>{});
 }
 
+// Calls body(i) for i from 0, with no loop left, so that what depends on i alone is a constant.
+template <int kCount, class Body>
+NORMOPS_INLINE void unrolled(const Body& body) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kCount; ++i) {
+    body(i);
+  }
+}
+
 template <class V>
 NORMOPS_INLINE IndexOf<V> lane_numbers() {
   return from_lanes<IndexOf<V>>([](int lane) { return static_cast<IndexOf<ScalarOf<V>>>(lane); });

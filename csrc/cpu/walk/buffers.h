@@ -10,6 +10,8 @@ namespace normops::cpu::NORMOPS_ISA {
 
 // How far ahead to prefetch in a long run of memory. This was the best of 1K to 64K elements.
 inline constexpr int64_t kPrefetchElements = 4096;
+// A fresh result is seldom in cache. Then prefetching this far saves a quarter, and 256 less.
+inline constexpr int64_t kResultAhead = 1024;
 
 // The distance from a pass over `elements` to what it should prefetch: the same place in the next
 // unit, so that the first pass over that finds it in cache, unless the two would not fit in L2.
@@ -52,18 +54,25 @@ struct Buffers {
     slice.for_each_run([&](const auto& run) NORMOPS_BODY { write_run(run, value, streamed); });
   }
 
+  // Packed rows may leave lanes over. The next step overwrites what those store, so a whole vector
+  // will do, unless it falls on a source that has yet to be read.
+  template <class Value>
+  NORMOPS_INLINE void write_steps(const RowSlice<V, PackedLanes<V>>& slice,
+                                  const Value& value) const {
+    const bool in_place = static_cast<const void*>(result) == source;
+    const int64_t last_whole = in_place ? -1 : slice.end() - kWidth<V>;
+    slice.for_each_run([&](std::array<Position, 1> run) NORMOPS_BODY {
+      run[0].lanes = run[0].offset <= last_whole ? kWidth<V> : run[0].lanes;
+      write_run(run, value, /*streamed=*/false);
+    });
+  }
+
   template <size_t kCount, class Value>
   NORMOPS_INLINE void write_run(const std::array<Position, kCount>& run, const Value& value,
                                 bool streamed) const {
-    const auto each = [&](const auto& body) NORMOPS_BODY {
-#pragma GCC unroll 8
-      for (size_t i = 0; i < kCount; ++i) {
-        body(i);
-      }
-    };
     // The inputs were read a moment ago, so prefetching them pays only if they outgrow the cache.
     if (run[0].next.wanted && streams) {
-      each([&](size_t i) NORMOPS_BODY {
+      unrolled<kCount>([&](int i) NORMOPS_BODY {
         look_ahead(source, run[i]);
         if (grad != nullptr) {
           look_ahead(grad, run[i]);
@@ -71,16 +80,17 @@ struct Buffers {
       });
     }
     if (run[0].next.wanted && !streamed) {
-      each([&](size_t i) NORMOPS_BODY { look_ahead(result, run[i]); });
+      unrolled<kCount>([&](int i) NORMOPS_BODY { look_ahead(result, run[i]); });
     }
     const auto stored = narrow_each<Result>(array_of<kCount>([&](int i) NORMOPS_BODY {
       return value(Position{run[i].offset, run[i].lanes, run[i].step});
     }));
     if (streamed) {
-      each([&](size_t i) NORMOPS_BODY { stream(result + run[i].offset, stored[i]); });
+      unrolled<kCount>([&](int i) NORMOPS_BODY { stream(result + run[i].offset, stored[i]); });
     } else {
-      each([&](size_t i)
-               NORMOPS_BODY { store_narrowed(result + run[i].offset, stored[i], run[i].lanes); });
+      unrolled<kCount>([&](int i) NORMOPS_BODY {
+        store_narrowed(result + run[i].offset, stored[i], run[i].lanes);
+      });
     }
   }
 
@@ -114,16 +124,16 @@ struct Buffers {
     }
   }
 
-  // A line that is part streamed and part stored is slow.
+  // A line that is part streamed and part stored is slow. So is one that waits for the next strip
+  // to complete it: up to four times as slow as plain stores on Zen 3.
   template <int kFullRows>
   NORMOPS_INLINE bool fills_whole_lines(const ColumnSlice<V, kFullRows>& slice) const {
-    return slice.stride % kWidth<V> == 0 && lanes_past_alignment(result) == 0;
+    return sizeof(Stored<Result>) == kCacheLine && slice.stride % kWidth<V> == 0 &&
+           lanes_past_alignment(result) == 0;
   }
 
-  template <class Lanes>
-  NORMOPS_INLINE bool fills_whole_lines(const RowSlice<V, Lanes>& slice) const {
-    return slice.kIsPlain && slice.rows % kWidth<V> == 0 &&
-           lanes_past_alignment(result + slice.offset) == 0;
+  NORMOPS_INLINE bool fills_whole_lines(const RowSlice<V>& slice) const {
+    return slice.rows % kWidth<V> == 0 && lanes_past_alignment(result + slice.offset) == 0;
   }
 };
 
@@ -137,12 +147,10 @@ template <class V, class Io, class Value>
 NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Value& value) {
   // From this length on, a row is worth a partial step that aligns the stores after it.
   constexpr int64_t kLeastAligned = 64 * kWidth<V>;
-  // A fresh result is seldom in cache. Then this saves a quarter, and 256 less than that.
-  constexpr int64_t kResultAhead = 1024;
   const int skew = lanes_past_alignment(io.result + slice.offset);
   const bool aligns = slice.rows >= kLeastAligned;
   const bool streamed = io.streams && (aligns || (skew == 0 && slice.rows % (2 * kWidth<V>) == 0));
-  const int64_t end = slice.offset + slice.rows;
+  const int64_t end = slice.end();
   int64_t next = slice.offset;
   int64_t stop = aligns && skew != 0 ? next + kWidth<V> - skew : next;
   const auto write_runs = [&](auto steps) NORMOPS_BODY {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/geometry.h"
 #include "cpu/walk/slice.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -64,13 +65,31 @@ struct Tile {
   int64_t first_row, rows, columns;
 };
 
-// Covers a tile with column slices, band by band so that memory is read in long
-// runs, calling visit(slice, strip). A strip is one vector's worth of columns.
+// One vector's worth of a tile's columns, or what is left of them.
+struct Strip {
+  int64_t column;
+  int lanes;
+};
+
+// A last strip that reaches back into the one before is full, and as fast as the others. That suits
+// work which may be done twice.
+enum class LastStrip : uint8_t { Partial, Overlapping };
+
+template <class V, LastStrip kLast>
+NORMOPS_INLINE Strip strip_of(const Tile& tile, int64_t index) {
+  const int64_t latest = larger<int64_t>(0, tile.columns - kWidth<V>);
+  const int64_t column =
+      kLast == LastStrip::Partial ? index * kWidth<V> : smaller(index * kWidth<V>, latest);
+  return {column, lanes_for<V>(tile.columns - column)};
+}
+
+// Covers a tile with column slices, band by band so that memory is read in long runs, calling
+// visit(slice, the strip's index).
 //
 // Hardware prefetchers lose track between bands, so each fetches the next: twice as fast when the
 // data comes from main memory. A contiguous band is fetched in address order. Otherwise the aim is
 // a little to the side, so as not to fight the current band for a cache set: 15% faster.
-template <class V, int64_t kRows = kColumnRows, class Visit>
+template <class V, LastStrip kLast, int64_t kRows = kColumnRows, class Visit>
 NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
   constexpr int64_t kLanes = kWidth<V>;
   const bool contiguous = tile.columns == tile.stride;
@@ -78,26 +97,34 @@ NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
   const int64_t ahead_by_strip = contiguous ? kRows * kLanes : kLanes;
   const int64_t ahead_by_row = contiguous ? kLanes : tile.stride;
   const int64_t stagger = contiguous ? 0 : tile.stride;
+  const int64_t strips = divide_up(tile.columns, kLanes);
+  const Strip last = strip_of<V, kLast>(tile, strips - 1);
   for (int64_t row = 0; row < tile.rows; row += kRows) {
     const int64_t band = tile.offset + row * tile.stride;
     const int64_t rows = smaller(kRows, tile.rows - row);
-    const auto visit_strip = [&](auto kind, int64_t strip, int lanes) NORMOPS_BODY {
-      visit(decltype(kind){band + strip * kLanes,
+    const auto visit_strip = [&](auto kind, int64_t index, Strip strip) NORMOPS_BODY {
+      visit(decltype(kind){band + strip.column,
                            tile.stride,
                            tile.first_row + row,
                            rows,
-                           lanes,
-                           {true, band + ahead + strip * ahead_by_strip +
-                                      (strip & (kMostStripsPerLine - 1)) * stagger},
+                           strip.lanes,
+                           {true, band + ahead + index * ahead_by_strip +
+                                      (index & (kMostStripsPerLine - 1)) * stagger},
                            ahead_by_row},
-            strip);
+            index);
     };
-    const int64_t full_strips = rows == kRows ? tile.columns / kLanes : 0;
-    for (int64_t strip = 0; strip < full_strips; ++strip) {
-      visit_strip(ColumnSlice<V, kRows>{}, strip, kLanes);
+    int64_t index = 0;
+    // The first round takes the strips that fit, and a second one a last strip that reaches `back`.
+    // They share one copy of the code, whose constant step is 8% faster than a clamped one.
+    for (int64_t stop = rows == kRows ? tile.columns / kLanes : 0, back = 0; index < stop;) {
+      for (; index < stop; ++index) {
+        visit_strip(ColumnSlice<V, kRows>{}, index, {index * kLanes - back, kLanes});
+      }
+      stop = last.lanes == kLanes ? strips : stop;
+      back = index * kLanes - last.column;
     }
-    for (int64_t strip = full_strips; strip * kLanes < tile.columns; ++strip) {
-      visit_strip(ColumnSlice<V>{}, strip, lanes_for<V>(tile.columns - strip * kLanes));
+    for (; index < strips; ++index) {
+      visit_strip(ColumnSlice<V>{}, index, strip_of<V, kLast>(tile, index));
     }
   }
 }

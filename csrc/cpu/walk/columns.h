@@ -41,6 +41,7 @@ void walk_short_columns(const Geometry geometry, const Io io, const Op& op) {
 template <class Op, class Io>
 void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
   using V = typename Io::V;
+  constexpr LastStrip kLast = LastStrip::Overlapping;
   const int64_t widest =
       larger(Op::kMaps ? kLeastTileColumns : kReduceTileColumns, kTileElements / geometry.reduced);
   const int64_t strips = divide_up(geometry.inner, divide_up(geometry.inner, widest) * kWidth<V>);
@@ -61,7 +62,7 @@ void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
   const auto fold = [&](int64_t unit, int64_t chunk, void* workspace) {
     const Tile tile = tile_of(unit, chunk);
     auto* running = states_of(tile).of_chunk(workspace, chunk);
-    for_each_column_slice<V>(tile, [&, io](const auto& slice, int64_t strip) NORMOPS_BODY {
+    for_each_column_slice<V, kLast>(tile, [&, io](const auto& slice, int64_t strip) NORMOPS_BODY {
       const auto state = op.fold(slice, io);
       running[strip] = slice.first_row == tile.first_row ? state : merge(running[strip], state);
     });
@@ -69,16 +70,16 @@ void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
   const auto finish = [&](int64_t unit, void* workspace) {
     const int64_t first_slot = unit / tiles * geometry.inner + unit % tiles * tile_columns;
     const Tile tile = tile_of(unit, 0);
-    states_of(tile).finish(op, workspace, [&](int64_t strip) {
-      const int64_t column = strip * kWidth<V>;
-      return Slots{first_slot + column, 1, lanes_for<V>(tile.columns - column)};
+    states_of(tile).finish(op, workspace, [&](int64_t index) {
+      const Strip strip = strip_of<V, kLast>(tile, index);
+      return Slots{first_slot + strip.column, 1, strip.lanes};
     });
   };
   const auto apply = [&](int64_t unit, int64_t chunk, void* workspace) {
     if constexpr (Op::kMaps) {
       const Tile tile = tile_of(unit, chunk);
       const auto* factors = states_of(tile).factors(workspace);
-      for_each_column_slice<V>(tile, [&, io](const auto& slice, int64_t strip) NORMOPS_BODY {
+      for_each_column_slice<V, kLast>(tile, [&, io](const auto& slice, int64_t strip) NORMOPS_BODY {
         apply_to_slice(op, factors[strip], slice, io);
       });
     }

@@ -14,6 +14,21 @@ struct ReduceOp {
   static constexpr bool kMaps = false;
 };
 
+// A ReduceOp has no second pass to stay in cache for, and nothing to round.
+inline constexpr int64_t kReduceSteps = 2048;
+
+// The most vectors in a line that an op takes whole. A 16-bit result can bear the rounding of
+// longer sums, and then a shortcut is worth 32 KB of stack.
+template <class Op, class Io>
+constexpr int64_t most_whole_steps() {
+  if constexpr (Op::kMaps) {
+    const bool takes_more = Op::kHasShortcut && sizeof(*Io::result) == 2;
+    return takes_more ? 32768 / sizeof(typename Io::V) : kMapSteps;
+  } else {
+    return kReduceSteps;
+  }
+}
+
 // Where the lanes of a finished state belong in an [outer, inner] result.
 struct Slots {
   int64_t first, stride;
@@ -58,7 +73,7 @@ NORMOPS_INLINE void run_batch(const Op& op, int64_t count, [[maybe_unused]] int6
     each_line([&](int64_t i, auto slice)
                   NORMOPS_BODY { run_whole(op, slice, io, line(i).second); });
   } else if constexpr (Op::kHasShortcut) {
-    V kept[kMapSteps];
+    V kept[most_whole_steps<Op, Io>()];
     V carried[kBatchLines];
     each_line([&](int64_t i, auto slice) NORMOPS_BODY { carried[i] = op.survey(slice, io); });
     each_line([&](int64_t i, auto slice)

@@ -65,7 +65,6 @@ class PackedLanes {
 
 template <class V, class Lanes = PlainLanes<V>>
 struct RowSlice {
-  static constexpr int64_t kMostSteps = kMapSteps;
   static constexpr bool kIsPlain = std::is_same_v<Lanes, PlainLanes<V>>;
 
   std::conditional_t<kIsPlain, Lanes, const Lanes&> lanes;
@@ -73,6 +72,8 @@ struct RowSlice {
   int64_t first_row, rows;  // along the reduced dim
 
   static NORMOPS_INLINE bool all(IndexOf<V> condition) { return all_lanes(condition); }
+
+  NORMOPS_INLINE int64_t end() const { return offset + rows * lanes.inner(); }
 
   // Which rows the lanes at a position hold, counted from `first_row`.
   NORMOPS_INLINE IndexOf<V> row_at(Position at) const {
@@ -88,7 +89,7 @@ struct RowSlice {
   template <class State, class Absorb>
   NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
     const int64_t stride = lanes.step_elements();
-    const int64_t last_full = offset + rows * lanes.inner() - kWidth<V>;
+    const int64_t last_full = end() - kWidth<V>;
     Position at{offset, kWidth<V>, 0};
     const auto next = [&](State state) NORMOPS_BODY {
       state = absorb(state, at);
@@ -128,19 +129,19 @@ struct RowSlice {
   template <class Visit>
   NORMOPS_INLINE void for_each_run(const Visit& visit) const {
     const int64_t stride = lanes.step_elements();
-    const int64_t end = offset + rows * lanes.inner();
+    const int64_t stop = end();
     int64_t next = offset;
     int64_t step = 0;
     if constexpr (kIsPlain) {
       constexpr int kSteps = kRunSteps<V> > 2 ? 4 : 2;
-      for (; next + kSteps * stride <= end; next += kSteps * stride, step += kSteps) {
+      for (; next + kSteps * stride <= stop; next += kSteps * stride, step += kSteps) {
         visit(array_of<kSteps>(
             [&](int i) NORMOPS_BODY { return Position{next + i * stride, kWidth<V>, step + i}; }));
       }
     }
 #pragma GCC unroll 1
-    for (; next < end; next += stride) {
-      visit(std::array{Position{next, static_cast<int>(smaller(stride, end - next)), step++}});
+    for (; next < stop; next += stride) {
+      visit(std::array{Position{next, static_cast<int>(smaller(stride, stop - next)), step++}});
     }
   }
 };

@@ -6,9 +6,6 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
-// A ReduceOp has no second pass to stay in cache for, and nothing to round.
-inline constexpr int64_t kReduceSteps = 2048;
-
 // Rows of one slice each. They take each pass in batches that fit the L1 cache together.
 template <class Op, class Io, class Lanes>
 void walk_whole_rows(const Geometry geometry, Io io, const Op& op, const Lanes& lanes) {
@@ -29,38 +26,104 @@ void walk_whole_rows(const Geometry geometry, Io io, const Op& op, const Lanes& 
   });
 }
 
-template <class Op, class Io, class Lanes>
-void walk_rows(const Geometry geometry, Io io, const Op& op, const Lanes& lanes) {
-  using V = typename Io::V;
-  const int64_t chunk_rows = (Op::kMaps ? kMapSteps : kReduceSteps) * lanes.rows_per_step();
-  if (geometry.reduced <= chunk_rows) {
-    return walk_whole_rows(geometry, io, op, lanes);
+// Rows cut into chunks, which are the slices.
+template <class V, class Lanes>
+struct ChunkedRows {
+  Geometry geometry;
+  const Lanes& lanes;
+  int64_t chunk_rows;
+
+  int64_t row_elements() const { return geometry.reduced * geometry.inner; }
+  int64_t chunks() const { return divide_up(geometry.reduced, chunk_rows); }
+  Slots slots(int64_t row) const { return {row * geometry.inner, 1, lanes.inner()}; }
+
+  Workload workload(size_t workspace_bytes) const {
+    return {geometry.outer, chunks(), row_elements(), workspace_bytes};
   }
 
-  const int64_t row_elements = geometry.reduced * geometry.inner;
-  const int64_t chunks = divide_up(geometry.reduced, chunk_rows);
-  const ChunkStates<Op> states(chunks, 1);
+  NORMOPS_INLINE RowSlice<V, Lanes> part(int64_t row, int64_t chunk) const {
+    return RowSlice<V, Lanes>{lanes, row * row_elements(), 0, geometry.reduced}.part(
+        chunk * chunk_rows, chunk_rows);
+  }
+};
+
+template <class Op, class Io, class Rows>
+void walk_chunked_rows(const Rows rows, Io io, const Op& op) {
+  const ChunkStates<Op> states(rows.chunks(), 1);
   Io later_io = io;
   io.ahead = kPrefetchElements;
-  later_io.ahead = prefetch_distance(row_elements);
-  const auto part = [&](int64_t row, int64_t chunk) {
-    return RowSlice<V, Lanes>{lanes, row * row_elements, 0, geometry.reduced}.part(
-        chunk * chunk_rows, chunk_rows);
-  };
+  later_io.ahead = prefetch_distance(rows.row_elements());
   const auto fold = [&](int64_t row, int64_t chunk, void* workspace) {
-    *states.of_chunk(workspace, chunk) = op.fold(part(row, chunk), Io{io});
+    *states.of_chunk(workspace, chunk) = op.fold(rows.part(row, chunk), Io{io});
   };
   const auto finish = [&](int64_t row, void* workspace) {
-    states.finish(op, workspace,
-                  [&](int64_t /*strip*/) { return Slots{row * geometry.inner, 1, lanes.inner()}; });
+    states.finish(op, workspace, [&](int64_t /*strip*/) { return rows.slots(row); });
   };
   const auto apply = [&](int64_t row, int64_t chunk, void* workspace) {
     if constexpr (Op::kMaps) {
-      apply_to_slice(op, *states.factors(workspace), part(row, chunk), Io{later_io});
+      apply_to_slice(op, *states.factors(workspace), rows.part(row, chunk), Io{later_io});
     }
   };
-  run_phases({geometry.outer, chunks, row_elements, states.bytes()},
+  run_phases(rows.workload(states.bytes()),
              {nullptr, fold, finish, Op::kMaps ? ChunkPhase(apply) : nullptr});
+}
+
+// The same for an op with a shortcut, whose values wait in the result to be scaled.
+template <class Op, class Io, class Rows>
+void walk_kept_rows(const Rows rows, Io io, const Op& op) {
+  using V = typename Io::V;
+  using State = typename Op::State;
+  const ChunkStates<Op> states(rows.chunks(), 1);
+  const auto unmerged = [&](void* workspace) {
+    return reinterpret_cast<State*>(static_cast<char*>(workspace) + states.bytes());
+  };
+  io.ahead = kPrefetchElements;
+  const auto fold = [&](int64_t row, int64_t chunk, void* workspace) {
+    const auto put = [result = io.result](Position at, V value) NORMOPS_BODY {
+      prefetch(result, at.offset + kResultAhead);
+      store(result + at.offset, value, at.lanes);
+    };
+    *states.of_chunk(workspace, chunk) = unmerged(workspace)[chunk] =
+        op.fold_keeping(rows.part(row, chunk), Io{io}, put);
+  };
+  const auto finish = [&](int64_t row, void* workspace) {
+    states.finish(op, workspace, [&](int64_t /*strip*/) { return rows.slots(row); });
+  };
+  const auto apply = [&](int64_t row, int64_t chunk, void* workspace) {
+    const Buffers<ScalarOf<V>> kept{io.result, nullptr, io.result};
+    const V scale = op.scale_of_kept(*states.factors(workspace), unmerged(workspace)[chunk]);
+    write_slice(rows.part(row, chunk), kept,
+                [&](Position at) NORMOPS_BODY { return kept.source_at(at) * scale; });
+  };
+  run_phases(rows.workload(states.bytes() + rows.chunks() * sizeof(State)),
+             {nullptr, fold, finish, apply});
+}
+
+// Keeping takes a float32 result: 16 bits would round the values, and float64's bound has no room
+// for a second subtraction. It pays where an exponential costs more than a store, unlike AVX-512's.
+template <class Op, class Io>
+constexpr bool can_keep_in_result() {
+  if constexpr (Op::kMaps) {
+    return Op::kHasShortcut && sizeof(*Io::result) == sizeof(float) &&
+           !Lanes<typename Io::V>::kNativeScale;
+  }
+  return false;
+}
+
+template <class Op, class Io, class Lanes>
+void walk_rows(const Geometry geometry, const Io io, const Op& op, const Lanes& lanes) {
+  if (geometry.reduced <= most_whole_steps<Op, Io>() * lanes.rows_per_step()) {
+    return walk_whole_rows(geometry, io, op, lanes);
+  }
+  const ChunkedRows<typename Io::V, Lanes> rows{
+      geometry, lanes, (Op::kMaps ? kMapSteps : kReduceSteps) * lanes.rows_per_step()};
+  if constexpr (can_keep_in_result<Op, Io>() && RowSlice<typename Io::V, Lanes>::kIsPlain) {
+    constexpr int64_t kMostCached = 1 << 20;  // the kept values must not go out to memory
+    if (geometry.reduced <= kMostCached) {
+      return walk_kept_rows(rows, io, op);
+    }
+  }
+  walk_chunked_rows(rows, io, op);
 }
 
 }  // namespace normops::cpu::NORMOPS_ISA
