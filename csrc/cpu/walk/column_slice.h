@@ -77,7 +77,7 @@ enum class LastStrip : uint8_t { Partial, Overlapping };
 
 template <class V, LastStrip kLast>
 NORMOPS_INLINE Strip strip_of(const Tile& tile, int64_t index) {
-  const int64_t latest = larger<int64_t>(0, tile.columns - kWidth<V>);
+  const auto latest = larger<int64_t>(0, tile.columns - kWidth<V>);
   const int64_t column =
       kLast == LastStrip::Partial ? index * kWidth<V> : smaller(index * kWidth<V>, latest);
   return {column, lanes_for<V>(tile.columns - column)};
