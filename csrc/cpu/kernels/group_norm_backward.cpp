@@ -48,6 +48,10 @@ class GroupNormBackward {
   using S = Compute<T>;
   using V = Vector<S>;
 
+  // Vectors narrower than a cache line come back to it, and by then a full slice of each of the
+  // three buffers could have evicted it: at 512 channels, that cost a quarter of the speed.
+  static constexpr int64_t kSliceRows = sizeof(V) < kCacheLine ? kColumnRows / 2 : kColumnRows;
+
   // The workspace is a table with a column for each of the unit's channels, and these rows.
   enum Row : uint8_t { kMean, kInverseDeviation, kSlope, kOffset, kFirstBand };
 
@@ -73,7 +77,7 @@ class GroupNormBackward {
     const ChannelNorms<S> norms = norms_of(unit, workspace);
     S* sums = band_sums(workspace, chunk.band);
     S* moments = sums + tiling_.unit_channels();
-    tiling_.for_each_slice(chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+    const auto add = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
       const auto norm = norms.template of<kActivation>(channels);
       const auto absorb = [&](SumPair<V> pair, Position at) NORMOPS_BODY {
         return norm.accumulate(pair, io.source_at(at), io.grad_at(at));
@@ -81,7 +85,8 @@ class GroupNormBackward {
       const SumPair<V> pair = slice.reduce(SumPair<V>{}, absorb);
       channels.add_to(sums, pair.first);
       channels.add_to(moments, pair.second);
-    });
+    };
+    tiling_.template for_each_slice<kSliceRows>(chunk, add);
   }
 
   void finish_unit(int64_t unit, void* workspace, ChannelTotals* totals) const {
@@ -119,7 +124,7 @@ class GroupNormBackward {
         return norm.backward(io.source_at(at), io.grad_at(at), terms);
       });
     };
-    tiling_.for_each_slice(tiling_.chunk(unit, index), write);
+    tiling_.template for_each_slice<kSliceRows>(tiling_.chunk(unit, index), write);
   }
 
   const GroupNormBackwardArgs& args_;
