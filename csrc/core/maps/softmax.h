@@ -86,6 +86,7 @@ struct Softmax : MapOp {
 
 template <class V>
 struct LogSoftmax : MapOp {
+  static constexpr bool kSurveys = true;
   using State = ExpSum<V>;
   struct Factors {
     V maximum, log_sum;
@@ -93,7 +94,16 @@ struct LogSoftmax : MapOp {
 
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE State fold(const Slice& slice, const Io& io) const {
-    const V maximum = maximum_of(slice, io);
+    return fold_surveyed(slice, io, survey(slice, io));
+  }
+
+  template <class Slice, class Io>
+  NORMOPS_KERNEL_CODE V survey(const Slice& slice, const Io& io) const {
+    return maximum_of(slice, io);
+  }
+
+  template <class Slice, class Io>
+  NORMOPS_KERNEL_CODE State fold_surveyed(const Slice& slice, const Io& io, V maximum) const {
     const V shift = finite_shift(maximum);
     // The maxima are counted apart from the terms that they would swamp.
     const auto absorb = [&](SumPair<V> sums, auto at) NORMOPS_BODY {

@@ -10,7 +10,8 @@ void softmax(const SoftmaxArgs& args) {
     using V = VectorFor<decltype(input)>;
     const auto io = Buffers<decltype(input), decltype(output)>::from(args.buffers);
     if (args.logarithmic) {
-      walk<112>(args.buffers.geometry, io, LogSoftmax<V>{});
+      // Every merge across lanes and every logarithm weighs more, the wider the vectors.
+      walk<std::max(48, 7 * kWidth<V>)>(args.buffers.geometry, io, LogSoftmax<V>{});
     } else {
       walk<63>(args.buffers.geometry, io, Softmax<V>{});
     }

@@ -81,9 +81,17 @@ NORMOPS_INLINE void run_batch(const Op& op, int64_t count, [[maybe_unused]] int6
     each_line([&](int64_t i, auto slice)
                   NORMOPS_BODY { op.write_kept(slice, io, carried[i], kept + i * steps); });
   } else {
+    typename Op::State states[kBatchLines];
     typename Op::Factors factors[kBatchLines];
-    each_line([&](int64_t i, auto slice)
-                  NORMOPS_BODY { factors[i] = op.finish(op.fold(slice, io)); });
+    if constexpr (Op::kSurveys) {
+      V surveyed[kBatchLines];
+      each_line([&](int64_t i, auto slice) NORMOPS_BODY { surveyed[i] = op.survey(slice, io); });
+      each_line([&](int64_t i, auto slice)
+                    NORMOPS_BODY { states[i] = op.fold_surveyed(slice, io, surveyed[i]); });
+    } else {
+      each_line([&](int64_t i, auto slice) NORMOPS_BODY { states[i] = op.fold(slice, io); });
+    }
+    each_line([&](int64_t i, auto /*slice*/) NORMOPS_BODY { factors[i] = op.finish(states[i]); });
     each_line([&](int64_t i, auto slice)
                   NORMOPS_BODY { apply_to_slice(op, factors[i], slice, io); });
   }
