@@ -1,9 +1,9 @@
 # Builds the package in OUT, with SOURCE compiled from the altered copy in $(OUT)/csrc.
-# A kernel is replaced for the widest instruction set alone.
+# A kernel is replaced for the instruction set SET alone.
 include tests/variants.mk
 
 IS_KERNEL := $(filter $(SOURCE),$(CPU_KERNELS))
-REPLACED := $(call built,$(if $(IS_KERNEL),$(WIDEST_SET),.),$(SOURCE))
+REPLACED := $(call built,$(if $(IS_KERNEL),$(SET),.),$(SOURCE))
 OTHERS := $(call built,.,$(wildcard csrc/cpu/*.cpp)) \
 	$(foreach set,$(INSTRUCTION_SETS),$(call built,$(set),$(CPU_KERNELS)))
 
@@ -12,4 +12,4 @@ $(OUT)/library.so: $(OUT)/altered.o $(filter-out $(REPLACED),$(OTHERS))
 
 $(OUT)/altered.o: $(OUT)/$(SOURCE)
 	@$(CXX) -I$(OUT)/csrc $(CPU_FLAGS) -w -O1 -c $< -o $@ \
-		$(if $(IS_KERNEL),-DNORMOPS_ISA=$(WIDEST_SET) $($(WIDEST_SET)_FLAGS),-fopenmp -std=c++20)
+		$(if $(IS_KERNEL),-DNORMOPS_ISA=$(SET) $($(SET)_FLAGS),-fopenmp -std=c++20)

@@ -6,7 +6,7 @@ import signal
 from typing import NamedTuple
 
 import pytest
-from processes import ROOT, attempt, instruction_sets, pytest_command, run
+from processes import CAPABILITIES, ROOT, attempt, instruction_sets, pytest_command, run
 
 PACKAGE = f"build/planted/{os.environ.get('PYTEST_XDIST_WORKER', 'main')}"
 
@@ -17,6 +17,7 @@ class Bug(NamedTuple):
     wrong: str
     source: str  # the one that is compiled again
     tests: str  # pytest's arguments
+    instruction_set: str | None = None  # the widest, unless only another one has the code
 
 
 BUGS = {
@@ -76,12 +77,12 @@ BUGS = {
         "cpu/kernels/group_norm_backward.cpp",
         "tests/test_group_norm.py::test_accuracy",
     ),
-    "small groups overwrite input that has yet to be read": Bug(
-        "cpu/walk/batch.h",
-        "has_room && !in_place",
-        "has_room",
+    "small groups take the weights of a sample's first groups": Bug(
+        "cpu/kernels/small_groups.h",
+        "first % groups_",
+        "0",
         "cpu/kernels/group_norm.cpp",
-        "tests/test_group_norm_in_place.py",
+        "tests/test_properties.py::test_group_norm",
     ),
     "a chunk of -inf spoils its row": Bug(
         "core/states/exp_sum.h",
@@ -110,6 +111,7 @@ BUGS = {
         "bits + 0x8000",
         "cpu/kernels/group_norm.cpp",
         "tests/test_stores.py",
+        "baseline",
     ),
     "Philox drops a carry within a group": Bug(
         "core/philox.h",
@@ -154,12 +156,12 @@ def outcome_with(bug):
     path = shutil.copytree(ROOT / "csrc", ROOT / PACKAGE / "csrc") / bug.file
     assert bug.right in path.read_text(), "the source has changed: plant this bug anew"
     path.write_text(path.read_text().replace(bug.right, bug.wrong, 1))
-    name = instruction_sets()[-1]
-    run("make", "-f", "tests/planted/Makefile", f"OUT={PACKAGE}", f"SOURCE=csrc/{bug.source}")
+    name = bug.instruction_set or instruction_sets()[-1]
+    variables = f"OUT={PACKAGE}", f"SOURCE=csrc/{bug.source}", f"SET={name}"
+    run("make", "-f", "tests/planted/Makefile", *variables)
     arguments = "--exitfirst", *bug.tests.split()
-    return attempt(
-        *pytest_command(*arguments, package=PACKAGE, instruction_set=name), NORMOPS_TEST_SHRINK=0
-    )
+    command = pytest_command(*arguments, package=PACKAGE, instruction_set=name)
+    return attempt(*command, ATEN_CPU_CAPABILITY=CAPABILITIES[name], NORMOPS_TEST_SHRINK=0)
 
 
 @pytest.mark.parametrize("name", BUGS)
