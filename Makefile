@@ -63,11 +63,12 @@ test-emulated: build
 	$(PYTEST) tests/emulator $(ARGS)
 
 # The kernels are always compiled afresh, because the tests read what the compiler says of them.
+# torch would put ccache before nvcc, and a cache hit leaves no PTX to read.
 test-cuda-build: export PATH := $(abspath $(CUDA_VENV))/bin:$(ACTIVE_PATH)
 test-cuda-build: $(CUDA_VENV)/.ready
 	@rm -rf build/cuda/kept build/cuda-objects*/csrc/cuda/kernels
 	@mkdir -p build/cuda/kept
-	NORMOPS_CUDA=1 TORCH_CUDA_ARCH_LIST="8.0;9.0" \
+	NORMOPS_CUDA=1 TORCH_CUDA_ARCH_LIST="8.0;9.0" TORCH_NO_COMPILER_WRAPPER=1 \
 	NVCC_APPEND_FLAGS="-Xptxas=-v --keep --keep-dir=$(abspath build/cuda/kept)" \
 	python setup.py build --build-lib build/cuda --build-temp build/cuda-objects \
 		> build/cuda/build.log 2>&1 || { cat build/cuda/build.log; exit 1; }
