@@ -7,16 +7,18 @@
 
 namespace normops {
 
-// NaN need not survive here: it reaches the sum through exp.
-template <class Slice, class Io, class V = typename Io::V>
-NORMOPS_KERNEL_CODE V maximum_of(const Slice& slice, const Io& io) {
-  const auto absorb = [&](Peak<V> peak, auto at)
-                          NORMOPS_BODY { return merge(peak, {io.source_at(at)}); };
-  return slice.reduce(Peak<V>::lowest(), absorb).value;
-}
+// Both softmaxes first find the maximum. NaN need not survive that: it reaches the sum through exp.
+struct ShiftedByMaximum : MapOp {
+  template <class Slice, class Io, class V = typename Io::V>
+  static NORMOPS_KERNEL_CODE V survey(const Slice& slice, const Io& io) {
+    const auto absorb = [&](Peak<V> peak, auto at)
+                            NORMOPS_BODY { return merge(peak, {io.source_at(at)}); };
+    return slice.reduce(Peak<V>::lowest(), absorb).value;
+  }
+};
 
 template <class V>
-struct Softmax : MapOp {
+struct Softmax : ShiftedByMaximum {
   static constexpr bool kHasShortcut = true;
   using State = ExpSum<V>;
   struct Factors {
@@ -30,7 +32,7 @@ struct Softmax : MapOp {
 
   template <class Slice, class Io, class Keep>
   NORMOPS_KERNEL_CODE State fold_keeping(const Slice& slice, const Io& io, const Keep& put) const {
-    const V maximum = maximum_of(slice, io);
+    const V maximum = survey(slice, io);
     return {maximum, sum_powers(slice, io, finite_shift(maximum), put) - 1};
   }
 
@@ -50,11 +52,6 @@ struct Softmax : MapOp {
   NORMOPS_KERNEL_CODE void map_whole(const Slice& slice, const Io& io) const {
     V powers[Slice::kMostSteps];
     write_kept(slice, io, keep(slice, io, survey(slice, io), powers), powers);
-  }
-
-  template <class Slice, class Io>
-  NORMOPS_KERNEL_CODE V survey(const Slice& slice, const Io& io) const {
-    return maximum_of(slice, io);
   }
 
   template <class Slice, class Io>
@@ -85,7 +82,7 @@ struct Softmax : MapOp {
 };
 
 template <class V>
-struct LogSoftmax : MapOp {
+struct LogSoftmax : ShiftedByMaximum {
   static constexpr bool kSurveys = true;
   using State = ExpSum<V>;
   struct Factors {
@@ -95,11 +92,6 @@ struct LogSoftmax : MapOp {
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE State fold(const Slice& slice, const Io& io) const {
     return fold_surveyed(slice, io, survey(slice, io));
-  }
-
-  template <class Slice, class Io>
-  NORMOPS_KERNEL_CODE V survey(const Slice& slice, const Io& io) const {
-    return maximum_of(slice, io);
   }
 
   template <class Slice, class Io>

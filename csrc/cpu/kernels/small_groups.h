@@ -7,10 +7,10 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
-// Transposing costs less than merging across lanes up to 48 elements, and less than a step for each
-// channel up to 8 pixels. With one pixel, a group is contiguous in either layout.
+// Up to 8 pixels, transposing also costs less than a step for each channel. With one pixel, a group
+// is contiguous in either layout.
 inline bool has_small_groups(const GroupGeometry& geometry) {
-  const int64_t most_elements = geometry.pixels <= 8 ? kShortSample : 48;
+  const int64_t most_elements = geometry.pixels <= 8 ? kShortSample : kAlwaysTransposed;
   return (!geometry.channels_last || geometry.pixels == 1) &&
          geometry.group_elements() <= most_elements;
 }
@@ -23,12 +23,12 @@ class SmallGroups {
         groups_(problem.geometry.groups),
         channels_(problem.geometry.channels_per_group()),
         pixels_(problem.geometry.pixels),
-        parameters_(problem),
         tables_(2 * channels_ * table_row() * sizeof(S)) {
+    const AffineParameters<S> parameters(problem);
     for (int64_t slot = 0, group = 0; slot < table_row(); ++slot) {
       for (int64_t channel = 0; channel < channels_; ++channel) {
-        weights(channel)[slot] = parameters_.weight()[group * channels_ + channel];
-        biases(channel)[slot] = parameters_.bias()[group * channels_ + channel];
+        weights(channel)[slot] = parameters.weight()[group * channels_ + channel];
+        biases(channel)[slot] = parameters.bias()[group * channels_ + channel];
       }
       group = group + 1 == groups_ ? 0 : group + 1;
     }
@@ -181,7 +181,6 @@ class SmallGroups {
 
   const GroupNormProblem& problem_;
   int64_t groups_, channels_, pixels_;  // in a sample, in a group, and in a channel
-  AffineParameters<S> parameters_;
   Scratch tables_;
 };
 

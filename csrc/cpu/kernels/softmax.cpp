@@ -11,7 +11,7 @@ void softmax(const SoftmaxArgs& args) {
     const auto io = Buffers<decltype(input), decltype(output)>::from(args.buffers);
     if (args.logarithmic) {
       // Every merge across lanes and every logarithm weighs more, the wider the vectors.
-      walk<std::max(48, 7 * kWidth<V>)>(args.buffers.geometry, io, LogSoftmax<V>{});
+      walk<std::max(kAlwaysTransposed, 7 * kWidth<V>)>(args.buffers.geometry, io, LogSoftmax<V>{});
     } else {
       walk<63>(args.buffers.geometry, io, Softmax<V>{});
     }

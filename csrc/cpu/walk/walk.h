@@ -9,9 +9,9 @@ namespace normops::cpu::NORMOPS_ISA {
 
 // The choice ignores `outer`, so that a sample's result does not depend on the batch.
 //
-// Up to kTransposed elements in a sample, transposing costs less than merging across lanes. The
-// default was measured for one merge and a cheap finish; more of either moves it up.
-template <int64_t kTransposed = 48, class Op, class Io>
+// Up to kTransposed elements in a sample, transposing costs less than merging across lanes. More
+// merges or a dearer finish move it up.
+template <int64_t kTransposed = kAlwaysTransposed, class Op, class Io>
 void walk(const Geometry& geometry, const Io& io, const Op& op) {
   static_assert(kTransposed <= kShortSample);
   using V = typename Io::V;
