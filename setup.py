@@ -133,11 +133,9 @@ class BuildKernelsPerInstructionSet(cpp_extension.BuildExtension):
         library.with_name("_build.json").write_text(json.dumps(record) + "\n")
 
 
-sources = [path for path in SOURCES.rglob("*.cpp") if path.parent not in (KERNELS, BINDING)]
-if NO_CUDA:
-    sources = [path for path in sources if SOURCES / "cuda" not in path.parents]
-else:
-    sources += SOURCES.rglob("*.cu")
+sources = [SOURCES / "operators.cpp", *SOURCES.glob("cpu/*.cpp")]
+if not NO_CUDA:
+    sources += [*SOURCES.glob("cuda/*.cpp"), *SOURCES.glob("cuda/kernels/*.cu")]
     FLAGS.append(f"-isystem{cpp_extension.CUDA_HOME}/include")
     os.environ["TORCH_CUDA_ARCH_LIST"] = (
         os.environ.get("TORCH_CUDA_ARCH_LIST") or default_architectures()

@@ -6,7 +6,7 @@ TORCH := $(word 1,$(FACTS))
 BUILT := $(wildcard build/temp.*-torch-$(word 2,$(FACTS)))
 WIDEST_SET := $(word 3,$(FACTS))
 built = $(patsubst %.cpp,$(BUILT)/$(1)/%.o,$(2))
-OPERATORS := $(call built,.,$(filter-out csrc/cpu/% csrc/cuda/% csrc/python/%,$(wildcard csrc/*/*.cpp)))
+OPERATORS := $(call built,.,csrc/operators.cpp)
 
 COMMON_FLAGS := -std=c++17 -fPIC -ffp-contract=off -Wall -Wextra \
 	$(if $(filter 1,$(NORMOPS_WERROR)),-Werror)

@@ -138,14 +138,14 @@ BUGS = {
         "ops/layout.cpp",
         "data_of(laid_out_like(grad, target))",
         "data_of(grad.defined() ? grad.contiguous() : grad)",
-        "ops/layout.cpp",
+        "operators.cpp",
         "tests/test_properties.py::test_softmax",
     ),
     "the saved variance is not checked": Bug(
         "ops/group_norm.cpp",
         'check_statistic("variance", variance);',
         "",
-        "ops/group_norm.cpp",
+        "operators.cpp",
         "tests/test_bad_arguments.py",
     ),
 }
