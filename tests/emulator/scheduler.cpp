@@ -1,7 +1,5 @@
 #include "scheduler.h"
 
-#include <sanitizer/common_interface_defs.h>
-
 #include <boost/context/detail/fcontext.hpp>
 #include <boost/context/protected_fixedsize_stack.hpp>
 #include <boost/core/demangle.hpp>
@@ -33,7 +31,6 @@ enum class Status : uint8_t { Ready, AtShuffle, AtVote, AtBarrier, Finished };
 
 struct Thread {
   context::fcontext_t context;
-  const void* stack;
   Status status;
   int line;
   unsigned mask;
@@ -45,8 +42,6 @@ Thread threads[kMostThreads];
 Thread* current;
 const std::function<void()>* kernel_body;
 context::fcontext_t scheduler;
-const void* scheduler_stack;
-size_t scheduler_stack_bytes;
 
 [[noreturn]] void fail(const char* what, int line = 0) {
   std::fprintf(stderr, "emulator: %s (block %u, line %d)\n", what, builtins.block.x, line);
@@ -70,22 +65,19 @@ void record(const std::string& event) {
   }
 }
 
-// Returns what the scheduler hands back. AddressSanitizer must be told of each change of stack.
+// Returns what the scheduler hands back. AddressSanitizer is not told of the change of stack: that
+// takes longer than the change, and only an unwinding needs it, which no kernel does.
 uint32_t suspend(Status status, int line, uint32_t offered = 0) {
   current->status = status;
   current->line = line;
   current->offered = offered;
-  void* fake_stack = nullptr;
-  __sanitizer_start_switch_fiber(&fake_stack, scheduler_stack, scheduler_stack_bytes);
   scheduler = context::jump_fcontext(scheduler, nullptr).fctx;
-  __sanitizer_finish_switch_fiber(fake_stack, &scheduler_stack, &scheduler_stack_bytes);
   return current->received;
 }
 
 // A fiber is made once, and serves the same thread number in every block.
 [[noreturn]] void thread_main(context::transfer_t from) {
   scheduler = from.fctx;
-  __sanitizer_finish_switch_fiber(nullptr, &scheduler_stack, &scheduler_stack_bytes);
   while (true) {
     (*kernel_body)();
     suspend(Status::Finished, 0);
@@ -93,17 +85,13 @@ uint32_t suspend(Status status, int line, uint32_t offered = 0) {
 }
 
 void resume(Thread& thread) {
-  if (thread.stack == nullptr) {
+  if (thread.context == nullptr) {
     void* top = boost::context::protected_fixedsize_stack(kStackBytes).allocate().sp;
-    thread.stack = static_cast<char*>(top) - kStackBytes;
     thread.context = context::make_fcontext(top, kStackBytes, thread_main);
   }
   current = &thread;
   builtins.thread.x = static_cast<unsigned>(&thread - threads);
-  void* fake_stack = nullptr;
-  __sanitizer_start_switch_fiber(&fake_stack, thread.stack, kStackBytes);
   thread.context = context::jump_fcontext(thread.context, nullptr).fctx;
-  __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
 }
 
 bool names(unsigned mask, int lane) { return (mask >> lane & 1U) != 0; }
