@@ -5,7 +5,9 @@ CUDA_VENV ?= .venv-cuda
 ACTIVE_PATH := $(PATH)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PY := $(VENV)/bin/python
-PIP_INSTALL := -m pip install --quiet
+# Most modules of torch and the others are never imported, so each is compiled on first use.
+PIP_INSTALL := -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 CORES := $(shell getconf _NPROCESSORS_ONLN)
 # Workers share the cores, so OpenMP threads must sleep between kernels instead of spinning.

@@ -15,11 +15,14 @@
 #define NORMOPS_RARE_CODE __device__ __forceinline__  // a call would push a row out of registers
 #define NORMOPS_BODY
 #else
-#define NORMOPS_INLINE inline __attribute__((always_inline))
+// For the lambdas that make up a loop body: left to itself, the compiler calls the larger ones.
+// A build that only checks the code can define this as nothing, and takes a third of the time.
+#ifndef NORMOPS_BODY
+#define NORMOPS_BODY __attribute__((always_inline))
+#endif
+#define NORMOPS_INLINE inline NORMOPS_BODY
 #define NORMOPS_KERNEL_CODE NORMOPS_INLINE
 #define NORMOPS_RARE_CODE __attribute__((noinline))
-// For the lambdas that make up a loop body: left to itself, the compiler calls the larger ones.
-#define NORMOPS_BODY __attribute__((always_inline))
 #endif
 
 namespace normops {

@@ -21,7 +21,7 @@ def test_every_op_runs_without_avx():
 @pytest.mark.parametrize("source", KERNELS, ids=lambda path: path.name)
 def test_kernels_compile_for_aarch64_with_neon(source):
     flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-math-errno", "-DNORMOPS_ISA=baseline"]
-    flags += ["-Wall", "-Wextra", "-Werror", "-Icsrc"]
+    flags += ["-Wall", "-Wextra", "-Werror", "-Icsrc", "-DNORMOPS_BODY="]
     assembly = run("aarch64-linux-gnu-g++", *flags, "-S", "-o", "-", source)
     if "dtype" in source.read_text():  # the others have no arithmetic
         for lanes in ("4s", "2d"):
