@@ -35,11 +35,15 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
     ("name", "sample", "layout"),
     [
         ("softmax", (512,), torch.clone),
+        ("softmax", (197,), torch.clone),
         ("softmax", (50257,), torch.clone),
+        ("log_softmax", (208,), torch.clone),
         ("log_softmax", (20, 64), torch.clone),
         ("l2_normalize", (1027,), torch.clone),
         ("l2_normalize", (20, 50), torch.clone),
+        ("group_norm", (6, 1024), torch.clone),
         ("group_norm", (6, 1027), torch.clone),
+        ("group_norm", (24, 100), channels_last),
         ("group_norm_silu", (48, 100), channels_last),
     ],
     ids=lambda value: shape_id(value) if isinstance(value, tuple) else None,
@@ -54,6 +58,17 @@ def test_a_result_too_large_for_the_cache_equals_its_parts(name, sample, layout,
     ]
     for result, pieces in zip(whole, zip(*parts, strict=True), strict=True):
         assert torch.equal(result, torch.cat(pieces))
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_streamed_rows_are_not_spoiled_by_their_neighbours(name):
+    """Each is written while the next is computed. 16-bit rows are widened on the way."""
+    rows = torch.randn(7, 256, dtype=torch.bfloat16)
+    rows[1, 3], rows[3, 200], rows[5] = math.nan, math.inf, -math.inf
+    repeats = math.ceil(0.2 * last_level_cache_bytes() / rows.nbytes)
+    expected = getattr(ops, name)(rows, [1], torch.float32).repeat(repeats, 1)
+    whole = getattr(ops, name)(rows.repeat(repeats, 1), [1], torch.float32)
+    torch.testing.assert_close(whole, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_bits_of_nan_do_not_depend_on_where_a_row_starts():

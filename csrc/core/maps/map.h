@@ -18,11 +18,14 @@ namespace normops {
 struct MapOp {
   static constexpr bool kMaps = true;
   static constexpr bool kReadsGrad = false;
+  // Set by an op whose `fold` is bound by arithmetic, and calls io.prefetch_source at each step.
+  static constexpr bool kFoldsSlowly = false;
   // Set by an op whose `fold` is two passes that it also offers apart: `survey`, `fold_surveyed`.
   static constexpr bool kSurveys = false;
   // Set by an op with `map_whole(slice, io)`, a shortcut for a line that is a single slice.
-  // It must also offer the three passes of that apart: `survey`, `keep` and `write_kept`. For a
-  // longer line, `fold_keeping` hands over values that `scale_of_kept` later turns into results.
+  // It must also offer the three passes of that apart: `survey`, `keep` and `write_kept`, whose one
+  // step is `apply_kept`. For a longer line, `fold_keeping` hands over values that `scale_of_kept`
+  // later turns into results.
   static constexpr bool kHasShortcut = false;
 };
 

@@ -9,6 +9,8 @@ namespace normops {
 
 // Both softmaxes first find the maximum. NaN need not survive that: it reaches the sum through exp.
 struct ShiftedByMaximum : MapOp {
+  static constexpr bool kFoldsSlowly = true;
+
   template <class Slice, class Io, class V = typename Io::V>
   static NORMOPS_KERNEL_CODE V survey(const Slice& slice, const Io& io) {
     const auto absorb = [&](Peak<V> peak, auto at)
@@ -65,7 +67,12 @@ struct Softmax : ShiftedByMaximum {
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE void write_kept(const Slice& slice, const Io& io, V scale,
                                       const V* powers) const {
-    io.write_steps(slice, [&](auto at) NORMOPS_BODY { return powers[at.step] * scale; });
+    io.write_steps(slice, [&](auto at) NORMOPS_BODY { return apply_kept(scale, powers, at); });
+  }
+
+  template <class Position>
+  NORMOPS_KERNEL_CODE V apply_kept(V scale, const V* powers, Position at) const {
+    return powers[at.step] * scale;
   }
 
   template <class Slice, class Io, class Keep>
@@ -97,14 +104,15 @@ struct LogSoftmax : ShiftedByMaximum {
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE State fold_surveyed(const Slice& slice, const Io& io, V maximum) const {
     const V shift = finite_shift(maximum);
-    // The maxima are counted apart from the terms that they would swamp.
+    // One sum leaves out the maxima, which would swamp its terms. The other tells their number.
     const auto absorb = [&](SumPair<V> sums, auto at) NORMOPS_BODY {
       io.prefetch_source(at);
       const V gap = io.source_at(at) - shift;
-      return SumPair<V>{gap == 0 ? sums.first + 1 : sums.first,
-                        gap == 0 ? sums.second : sums.second + exp_nonpositive(gap)};
+      const V power = exp_nonpositive(gap);
+      return merge(sums, {power, gap == 0 ? V{} : power});
     };
-    const auto [maxima, others] = slice.reduce(SumPair<V>{}, absorb);
+    const auto [all, others] = slice.reduce(SumPair<V>{}, absorb);
+    const V maxima = (all - others + Format<V>::kRounder) - Format<V>::kRounder;
     return {maximum, (maxima - 1) + others};
   }
 

@@ -14,7 +14,7 @@ class GroupNorm {
         geometry_(args.problem.geometry),
         tiling_(geometry_),
         parameters_(args.problem),
-        io_(tiling_.template buffers<T>(args.problem.input, nullptr, args.output)) {}
+        io_(tiling_.template buffers<T>(args.problem, nullptr, args.output)) {}
 
   void run() const {
     const auto fold = [&](int64_t unit, int64_t index, void* workspace) {
@@ -73,7 +73,7 @@ class GroupNorm {
       Moments<double>& moments = groups[group];
       V pivot = splat<V>(moments.pivot);
       for (int attempt = 0; attempt < 2; ++attempt) {
-        const SumPair<V> sums = sums_around(pivot, start_of(group, length), io);
+        const SumPair<V> sums = sums_around(pivot, start_of(group, length).prefetching(), io);
         moments = Moments<double>::around(pivot[0], length, sums.first[0], sums.second[0]);
         if (is_accurate(moments, sums.second[0])) {
           break;
@@ -169,12 +169,13 @@ class GroupNorm {
     const Buffers<T> io = io_;
     // Wide elements and no activation make this a copy, which is 8% quicker with fewer streams.
     constexpr bool kIsCopy = kActivation == Activation::None && sizeof(T) > 2;
-    tiling_.template for_each_slice<kIsCopy ? kColumnRows / 2 : kColumnRows>(
-        chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
-          const auto norm = norms.template of<kActivation>(channels);
-          write_slice(slice, io,
-                      [&](Position at) NORMOPS_BODY { return norm.forward(io.source_at(at)); });
-        });
+    constexpr int64_t kRows = kIsCopy ? kColumnRows / 2 : kColumnRows;
+    const auto write = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+      const auto norm = norms.template of<kActivation>(channels);
+      write_slice(slice, io,
+                  [&](Position at) NORMOPS_BODY { return norm.forward(io.source_at(at)); });
+    };
+    tiling_.template for_each_written_slice<kActivation, kRows>(chunk, io, write);
   }
 
   const GroupNormArgs& args_;

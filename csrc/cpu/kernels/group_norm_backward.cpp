@@ -13,7 +13,7 @@ class GroupNormBackward {
         geometry_(args.problem.geometry),
         tiling_(geometry_),
         parameters_(args.problem),
-        io_(tiling_.template buffers<T>(args.problem.input, args.grad_output, args.grad_input)) {}
+        io_(tiling_.template buffers<T>(args.problem, args.grad_output, args.grad_input)) {}
 
   // Leaves the sums of each of these samples' channels in `totals`.
   void run_wave(int64_t first_sample, int64_t samples, ChannelTotals* totals) const {
@@ -48,10 +48,6 @@ class GroupNormBackward {
   using S = Compute<T>;
   using V = Vector<S>;
 
-  // Vectors narrower than a cache line come back to it, and by then a full slice of each of the
-  // three buffers could have evicted it: at 512 channels, that cost a quarter of the speed.
-  static constexpr int64_t kSliceRows = sizeof(V) < kCacheLine ? kColumnRows / 2 : kColumnRows;
-
   // The workspace is a table with a column for each of the unit's channels, and these rows.
   enum Row : uint8_t { kMean, kInverseDeviation, kSlope, kOffset, kFirstBand };
 
@@ -82,11 +78,11 @@ class GroupNormBackward {
       const auto absorb = [&](SumPair<V> pair, Position at) NORMOPS_BODY {
         return norm.accumulate(pair, io.source_at(at), io.grad_at(at));
       };
-      const SumPair<V> pair = slice.reduce(SumPair<V>{}, absorb);
+      const SumPair<V> pair = slice.prefetching().reduce(SumPair<V>{}, absorb);
       channels.add_to(sums, pair.first);
       channels.add_to(moments, pair.second);
     };
-    tiling_.template for_each_slice<kSliceRows>(chunk, add);
+    tiling_.template for_each_slice<kCrowdedRows>(chunk, add);
   }
 
   void finish_unit(int64_t unit, void* workspace, ChannelTotals* totals) const {
@@ -124,7 +120,8 @@ class GroupNormBackward {
         return norm.backward(io.source_at(at), io.grad_at(at), terms);
       });
     };
-    tiling_.template for_each_slice<kSliceRows>(tiling_.chunk(unit, index), write);
+    tiling_.template for_each_written_slice<kActivation, kCrowdedRows>(tiling_.chunk(unit, index),
+                                                                       io, write);
   }
 
   const GroupNormBackwardArgs& args_;

@@ -87,9 +87,10 @@ class GroupTiling {
   }
 
   template <class T>
-  Buffers<T> buffers(const void* source, const void* grad, void* result) const {
-    auto io = Buffers<T>::from({{1, geometry_.elements(), 1}, source, grad, result});
-    io.ahead = prefetch_distance(unit_channels_ * geometry_.pixels);
+  Buffers<T> buffers(const GroupNormProblem& problem, const void* grad, void* result) const {
+    auto io = Buffers<T>::from({{1, geometry_.elements(), 1}, problem.input, grad, result});
+    io.ahead = prefetch_distance(unit_channels_ * geometry_.pixels,
+                                 /*has_time=*/problem.activation != Activation::None);
     return io;
   }
 
@@ -108,7 +109,7 @@ class GroupTiling {
   }
 
   // Calls visit(slice, channels) on slices that cover the chunk.
-  template <int64_t kRows = kColumnRows, class Visit>
+  template <int64_t kRows, class Visit>
   NORMOPS_INLINE void for_each_slice(const GroupChunk chunk, const Visit& visit) const {
     if (geometry_.channels_last) {
       return for_each_interleaved_slice<kRows>(chunk, visit);
@@ -123,20 +124,37 @@ class GroupTiling {
   // The same, where channels are known to be last.
   template <int64_t kRows = kColumnRows, class Visit>
   NORMOPS_INLINE void for_each_interleaved_slice(const GroupChunk chunk, const Visit& visit) const {
-    if (!in_columns()) {
-      return visit(RowSlice<V, PackedLanes<V>>{lanes_, chunk.offset, 0, chunk.pixels},
-                   RepeatedChannels<V>{lanes_});
+    if (in_columns()) {
+      return for_each_column<kRows>(chunk, visit);
     }
-    const Tile tile{chunk.offset, pixel_stride_, 0, chunk.pixels, chunk.channels};
-    for_each_column_slice<V, LastStrip::Partial, kRows>(
-        tile, [&](const auto& slice, int64_t strip)
-                  NORMOPS_BODY { visit(slice, ChannelStrip<V>{strip * kWidth<V>, slice.lanes}); });
+    visit(RowSlice<V, PackedLanes<V>>{lanes_, chunk.offset, 0, chunk.pixels},
+          RepeatedChannels<V>{lanes_});
+  }
+
+  // The same, for a pass that writes io's result.
+  template <Activation kActivation, int64_t kRows, class Io, class Visit>
+  NORMOPS_INLINE void for_each_written_slice(const GroupChunk chunk, const Io& io,
+                                             const Visit& visit) const {
+    if constexpr (kActivation == Activation::None && Io::kStreamsRowByRow) {
+      if (io.streams_row_by_row(pixel_stride_)) {
+        return for_each_column<1>(chunk, visit);
+      }
+    }
+    for_each_slice<kRows>(chunk, visit);
   }
 
  private:
   static constexpr int64_t kSliceElements = kMapSteps * kWidth<V>;
 
   bool in_columns() const { return pixel_stride_ >= kWidth<V>; }
+
+  template <int64_t kRows, class Visit>
+  NORMOPS_INLINE void for_each_column(const GroupChunk chunk, const Visit& visit) const {
+    const Tile tile{chunk.offset, pixel_stride_, 0, chunk.pixels, chunk.channels};
+    for_each_column_slice<V, LastStrip::Partial, kRows>(
+        tile, [&](const auto& slice, int64_t strip)
+                  NORMOPS_BODY { visit(slice, ChannelStrip<V>{strip * kWidth<V>, slice.lanes}); });
+  }
 
   // Groups of a single slice go together, so that one's square root and divisions overlap with work
   // on the others.

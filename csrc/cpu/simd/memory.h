@@ -146,7 +146,7 @@ NORMOPS_INLINE int lanes_past_alignment(const T* address) {
   return static_cast<int>(reinterpret_cast<uintptr_t>(address) % sizeof(Stored<T>) / sizeof(T));
 }
 
-// An aligned store that bypasses the cache: on x86, and for 16-bit elements only with AVX-512.
+// An aligned store that bypasses the cache: on x86, and for 16-bit elements from AVX2 on.
 // parallel_for ends with the fence.
 template <class T>
 NORMOPS_INLINE void stream(T* to, Stored<T> stored) {
@@ -158,6 +158,10 @@ NORMOPS_INLINE void stream(T* to, Stored<T> stored) {
 #ifdef __AVX512F__
   if constexpr (sizeof stored == 32) {
     return _mm256_stream_si256(reinterpret_cast<__m256i*>(to), reinterpret<__m256i>(stored));
+  }
+#elif defined(__AVX2__)
+  if constexpr (sizeof stored == 16) {
+    return _mm_stream_si128(reinterpret_cast<__m128i*>(to), reinterpret<__m128i>(stored));
   }
 #endif
   store_narrowed(to, stored);

@@ -14,10 +14,11 @@ inline constexpr int64_t kPrefetchElements = 4096;
 inline constexpr int64_t kResultAhead = 1024;
 
 // The distance from a pass over `elements` to what it should prefetch: the same place in the next
-// unit, so that the first pass over that finds it in cache, unless the two would not fit in L2.
-inline int64_t prefetch_distance(int64_t elements) {
-  constexpr int64_t kMostElements = 65536;
-  return elements > kMostElements ? kPrefetchElements : larger(elements, kPrefetchElements);
+// unit, so that the first pass over that finds it in cache, unless the two would not fit in L2. A
+// pass that is bound by arithmetic has time to spare, and for that L3 will do.
+inline int64_t prefetch_distance(int64_t elements, bool has_time = false) {
+  const int64_t most_elements = has_time ? 1 << 20 : 1 << 16;
+  return elements > most_elements ? kPrefetchElements : larger(elements, kPrefetchElements);
 }
 
 template <class T>
@@ -31,6 +32,11 @@ template <class Source, class Result = Source>
 struct Buffers {
   using V = VectorFor<Source>;
 
+  static constexpr int64_t kStoresPerLine = kCacheLine / sizeof(Stored<Result>);
+  // 16-bit results in such small stores gain little by streaming, and only in the best case.
+  static constexpr bool kStreamsPoorly = kStoresPerLine > 2 && sizeof(Result) == 2;
+  static constexpr bool kStreamsRowByRow = kStoresPerLine == 2 && sizeof(Result) > 2;
+
   const Source* source;
   const Source* grad;         // null in a forward pass
   Result* result;             // null for a ReduceOp
@@ -42,6 +48,15 @@ struct Buffers {
     return {static_cast<const Source*>(raw.source), static_cast<const Source*>(raw.grad),
             static_cast<Result*>(raw.result),
             raw.result != raw.source && outgrows_cache(raw.geometry.elements() * element_bytes)};
+  }
+
+  // Half-line vectors can stream columns in slices of one row, which makes a pass that is bound by
+  // memory up to 1.5 times as fast. With two rows 4 KB apart, one's loads wait for the other's
+  // stores, and it is up to four times as slow.
+  bool streams_row_by_row(int64_t stride) const { return streams && stride % kWidth<V> == 0; }
+
+  NORMOPS_INLINE bool is_whole_vectors(int64_t offset, int64_t count) const {
+    return count % kWidth<V> == 0 && lanes_past_alignment(result + offset) == 0;
   }
 
   NORMOPS_INLINE V source_at(Position at) const { return read(source, at); }
@@ -70,21 +85,11 @@ struct Buffers {
   template <size_t kCount, class Value>
   NORMOPS_INLINE void write_run(const std::array<Position, kCount>& run, const Value& value,
                                 bool streamed) const {
-    // The inputs were read a moment ago, so prefetching them pays only if they outgrow the cache.
-    if (run[0].next.wanted && streams) {
-      unrolled<kCount>([&](int i) NORMOPS_BODY {
-        look_ahead(source, run[i]);
-        if (grad != nullptr) {
-          look_ahead(grad, run[i]);
-        }
-      });
-    }
     if (run[0].next.wanted && !streamed) {
       unrolled<kCount>([&](int i) NORMOPS_BODY { look_ahead(result, run[i]); });
     }
-    const auto stored = narrow_each<Result>(array_of<kCount>([&](int i) NORMOPS_BODY {
-      return value(Position{run[i].offset, run[i].lanes, run[i].step});
-    }));
+    const auto stored =
+        narrow_each<Result>(array_of<kCount>([&](int i) NORMOPS_BODY { return value(run[i]); }));
     if (streamed) {
       unrolled<kCount>([&](int i) NORMOPS_BODY { stream(result + run[i].offset, stored[i]); });
     } else {
@@ -97,7 +102,7 @@ struct Buffers {
   // A pass that is busy with arithmetic asks for the memory of the passes to come.
   NORMOPS_INLINE void prefetch_source(Position at) const { prefetch(source, at.offset + ahead); }
   NORMOPS_INLINE void prefetch_result(Position at) const {
-    if (!streams) {
+    if (!streams || kStreamsPoorly) {
       prefetch(result, at.offset);
     }
   }
@@ -124,16 +129,16 @@ struct Buffers {
     }
   }
 
-  // A line that is part streamed and part stored is slow. So is one that waits for the next strip
-  // to complete it: up to four times as slow as plain stores on Zen 3.
+  // A line that is part streamed and part stored is slow. So is one that waits while other rows are
+  // written: up to four times as slow as plain stores on Zen 3.
   template <int kFullRows>
   NORMOPS_INLINE bool fills_whole_lines(const ColumnSlice<V, kFullRows>& slice) const {
-    return sizeof(Stored<Result>) == kCacheLine && slice.stride % kWidth<V> == 0 &&
+    return (kStoresPerLine == 1 || kFullRows == 1) && slice.stride % kWidth<V> == 0 &&
            lanes_past_alignment(result) == 0;
   }
 
   NORMOPS_INLINE bool fills_whole_lines(const RowSlice<V>& slice) const {
-    return slice.rows % kWidth<V> == 0 && lanes_past_alignment(result + slice.offset) == 0;
+    return !kStreamsPoorly && is_whole_vectors(slice.offset, slice.rows);
   }
 };
 
@@ -149,7 +154,8 @@ NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Va
   constexpr int64_t kLeastAligned = 64 * kWidth<V>;
   const int skew = lanes_past_alignment(io.result + slice.offset);
   const bool aligns = slice.rows >= kLeastAligned;
-  const bool streamed = io.streams && (aligns || (skew == 0 && slice.rows % (2 * kWidth<V>) == 0));
+  const bool ragged = skew != 0 || slice.rows % (2 * kWidth<V>) != 0;
+  const bool streamed = io.streams && (!ragged || (aligns && !Io::kStreamsPoorly));
   const int64_t end = slice.end();
   int64_t next = slice.offset;
   int64_t stop = aligns && skew != 0 ? next + kWidth<V> - skew : next;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/geometry.h"
+#include "cpu/runtime.h"
 #include "cpu/walk/slice.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -11,6 +12,11 @@ namespace normops::cpu::NORMOPS_ISA {
 // Rows in one column slice. Each is a stream of its own to the hardware prefetcher, and at a
 // power-of-two stride they all compete for one cache set.
 inline constexpr int64_t kColumnRows = 8;
+
+// The same for a pass over several buffers. Vectors narrower than a cache line come back to it, and
+// by then a full slice of each could have evicted it: that cost up to a quarter of the speed.
+inline constexpr int64_t kCrowdedRows =
+    NORMOPS_VECTOR_BYTES < kCacheLine ? kColumnRows / 2 : kColumnRows;
 
 // With kFullRows, the slice has just that many rows and all of its lanes, and is unrolled.
 template <class V, int kFullRows = 0>
@@ -26,6 +32,8 @@ struct ColumnSlice {
   static NORMOPS_INLINE bool all(IndexOf<V> condition) { return all_lanes(condition); }
 
   NORMOPS_INLINE IndexOf<V> row_at(Position at) const { return splat_index<V>(at.step); }
+
+  NORMOPS_INLINE ColumnSlice prefetching() const { return *this; }  // as `next` says
 
   template <class State, class Absorb>
   NORMOPS_INLINE State reduce(State state, const Absorb& absorb) const {
@@ -92,8 +100,10 @@ NORMOPS_INLINE Strip strip_of(const Tile& tile, int64_t index) {
 template <class V, LastStrip kLast, int64_t kRows = kColumnRows, class Visit>
 NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
   constexpr int64_t kLanes = kWidth<V>;
+  constexpr int64_t kLeastAhead = 1024;
   const bool contiguous = tile.columns == tile.stride;
-  const int64_t ahead = kRows * tile.stride + (contiguous ? 0 : 7 * kLanes);
+  const int64_t next_band = kRows * tile.stride;
+  const int64_t ahead = contiguous ? larger(next_band, kLeastAhead) : next_band + 7 * kLanes;
   const int64_t ahead_by_strip = contiguous ? kRows * kLanes : kLanes;
   const int64_t ahead_by_row = contiguous ? kLanes : tile.stride;
   const int64_t stagger = contiguous ? 0 : tile.stride;

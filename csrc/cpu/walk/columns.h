@@ -79,9 +79,15 @@ void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
     if constexpr (Op::kMaps) {
       const Tile tile = tile_of(unit, chunk);
       const auto* factors = states_of(tile).factors(workspace);
-      for_each_column_slice<V, kLast>(tile, [&, io](const auto& slice, int64_t strip) NORMOPS_BODY {
-        apply_to_slice(op, factors[strip], slice, io);
-      });
+      const auto write = [&, io](const auto& slice, int64_t strip)
+                             NORMOPS_BODY { apply_to_slice(op, factors[strip], slice, io); };
+      // An op with a shortcut has an `apply` that is bound by arithmetic.
+      if constexpr (Io::kStreamsRowByRow && !Op::kHasShortcut) {
+        if (io.streams_row_by_row(tile.stride)) {
+          return for_each_column_slice<V, kLast, 1>(tile, write);
+        }
+      }
+      for_each_column_slice<V, kLast, kCrowdedRows>(tile, write);
     }
   };
   const size_t bytes = ChunkStates<Op>(chunks, strips).bytes();

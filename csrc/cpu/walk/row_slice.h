@@ -70,6 +70,7 @@ struct RowSlice {
   std::conditional_t<kIsPlain, Lanes, const Lanes&> lanes;
   int64_t offset;
   int64_t first_row, rows;  // along the reduced dim
+  bool prefetches = false;
 
   static NORMOPS_INLINE bool all(IndexOf<V> condition) { return all_lanes(condition); }
 
@@ -85,13 +86,18 @@ struct RowSlice {
             smaller(most_rows, rows - begin)};
   }
 
+  // For a first pass over data in main memory: 10 to 30% faster than the hardware's prefetching.
+  NORMOPS_INLINE RowSlice prefetching() const { return {lanes, offset, first_row, rows, true}; }
+
   // `absorb(state, position)` returns the state with one more vector in it.
   template <class State, class Absorb>
   NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
     const int64_t stride = lanes.step_elements();
     const int64_t last_full = end() - kWidth<V>;
+    constexpr int64_t kAhead = 2048;
     Position at{offset, kWidth<V>, 0};
     const auto next = [&](State state) NORMOPS_BODY {
+      at.next = {prefetches, at.offset + kAhead};
       state = absorb(state, at);
       at = {at.offset + stride, kWidth<V>, at.step + 1};
       return state;

@@ -3,6 +3,7 @@
 
 #include "cpu/runtime.h"
 #include "cpu/walk/chunk_states.h"
+#include "cpu/walk/staggered_rows.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
@@ -54,7 +55,7 @@ void walk_chunked_rows(const Rows rows, Io io, const Op& op) {
   io.ahead = kPrefetchElements;
   later_io.ahead = prefetch_distance(rows.row_elements());
   const auto fold = [&](int64_t row, int64_t chunk, void* workspace) {
-    *states.of_chunk(workspace, chunk) = op.fold(rows.part(row, chunk), Io{io});
+    *states.of_chunk(workspace, chunk) = op.fold(rows.part(row, chunk).prefetching(), Io{io});
   };
   const auto finish = [&](int64_t row, void* workspace) {
     states.finish(op, workspace, [&](int64_t /*strip*/) { return rows.slots(row); });
@@ -111,13 +112,20 @@ constexpr bool can_keep_in_result() {
 }
 
 template <class Op, class Io, class Lanes>
-void walk_rows(const Geometry geometry, const Io io, const Op& op, const Lanes& lanes) {
+void walk_rows(const Geometry geometry, Io io, const Op& op, const Lanes& lanes) {
+  constexpr bool kIsPlain = RowSlice<typename Io::V, Lanes>::kIsPlain;
   if (geometry.reduced <= most_whole_steps<Op, Io>() * lanes.rows_per_step()) {
+    if constexpr (can_stagger<Op, Io>() && kIsPlain) {
+      if (io.streams && io.is_whole_vectors(0, geometry.reduced)) {
+        return walk_staggered_rows(geometry, io, op);
+      }
+      io.streams = false;  // the slow pass can at least prefetch the result
+    }
     return walk_whole_rows(geometry, io, op, lanes);
   }
   const ChunkedRows<typename Io::V, Lanes> rows{
       geometry, lanes, (Op::kMaps ? kMapSteps : kReduceSteps) * lanes.rows_per_step()};
-  if constexpr (can_keep_in_result<Op, Io>() && RowSlice<typename Io::V, Lanes>::kIsPlain) {
+  if constexpr (can_keep_in_result<Op, Io>() && kIsPlain) {
     constexpr int64_t kMostCached = 1 << 20;  // the kept values must not go out to memory
     if (geometry.reduced <= kMostCached) {
       return walk_kept_rows(rows, io, op);
