@@ -30,7 +30,7 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
         assert ((output == expected) | (output.isnan() & expected.isnan())).all()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     ("name", "sample", "layout"),
     [
@@ -39,6 +39,7 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
         ("softmax", (50257,), torch.clone),
         ("log_softmax", (208,), torch.clone),
         ("log_softmax", (20, 64), torch.clone),
+        ("log_softmax", (200, 2048), torch.clone),
         ("l2_normalize", (1027,), torch.clone),
         ("l2_normalize", (20, 50), torch.clone),
         ("group_norm", (6, 1024), torch.clone),
@@ -65,10 +66,11 @@ def test_streamed_rows_are_not_spoiled_by_their_neighbours(name):
     """Each is written while the next is computed. 16-bit rows are widened on the way."""
     rows = torch.randn(7, 256, dtype=torch.bfloat16)
     rows[1, 3], rows[3, 200], rows[5] = math.nan, math.inf, -math.inf
-    repeats = math.ceil(0.2 * last_level_cache_bytes() / rows.nbytes)
+    rows[6, 9], rows[6, 100] = math.inf, math.nan
+    repeats = math.ceil(0.3 * last_level_cache_bytes() / rows.nbytes)
     expected = getattr(ops, name)(rows, [1], torch.float32).repeat(repeats, 1)
     whole = getattr(ops, name)(rows.repeat(repeats, 1), [1], torch.float32)
-    torch.testing.assert_close(whole, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(whole.view(torch.int32), expected.view(torch.int32))
 
 
 def test_the_bits_of_nan_do_not_depend_on_where_a_row_starts():

@@ -151,9 +151,9 @@ Scratch::Scratch(size_t bytes) {
 Scratch::~Scratch() = default;
 
 bool outgrows_cache(size_t bytes) {
-  // Other data needs room there too. With 32 MB, streaming lost 20 to 50% at 16 MB, was level or up
-  // to 50% ahead at 21, and won at 32.
-  static const size_t limit = last_level_cache_bytes() / 2;
+  // Other data needs room there too. With 32 MB, streaming lost up to 50% at 20 MB, was about level
+  // from 25 to 28, and won 35% at 32.
+  static const size_t limit = last_level_cache_bytes() / 4 * 3;
   return limit > 0 && bytes > limit;
 }
 

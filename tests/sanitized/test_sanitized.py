@@ -18,12 +18,12 @@ from processes import (
 )
 
 PACKAGE = "build/sanitized"
-FILES = ["test_properties.py", "test_buffer_ends.py", "test_hard_cases.py", "test_determinism.py"]
+TOPICS = ["properties", "buffer_ends", "hard_cases", "determinism", "stores"]
 
 
 @pytest.mark.parametrize("name", sorted({"baseline", instruction_sets()[-1]}))
 def test_kernels_are_clean_on(name):
-    files = [f"tests/{file}" for file in FILES]
+    files = [f"tests/test_{topic}.py" for topic in TOPICS]
     command = pytest_command(*files, package=PACKAGE, instruction_set=name)
     run(*command, ATEN_CPU_CAPABILITY=CAPABILITIES[name], **sanitizer_variables())
 

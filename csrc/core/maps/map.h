@@ -18,7 +18,8 @@ namespace normops {
 struct MapOp {
   static constexpr bool kMaps = true;
   static constexpr bool kReadsGrad = false;
-  // Set by an op whose `fold` is bound by arithmetic, and calls io.prefetch_source at each step.
+  // Set by an op whose `fold` is bound by arithmetic. Each step of that must begin with
+  // io.begin_slow_step(at), where the backend may prefetch, or write the line before.
   static constexpr bool kFoldsSlowly = false;
   // Set by an op whose `fold` is two passes that it also offers apart: `survey`, `fold_surveyed`.
   static constexpr bool kSurveys = false;

@@ -79,7 +79,7 @@ struct Softmax : ShiftedByMaximum {
   static NORMOPS_KERNEL_CODE V sum_powers(const Slice& slice, const Io& io, V shift,
                                           const Keep& put) {
     const auto absorb = [&](Sum<V> sum, auto at) NORMOPS_BODY {
-      io.prefetch_source(at);
+      io.begin_slow_step(at);
       const V power = exp_nonpositive(io.source_at(at) - shift);
       put(at, power);
       return merge(sum, {power});
@@ -106,12 +106,13 @@ struct LogSoftmax : ShiftedByMaximum {
     const V shift = finite_shift(maximum);
     // One sum leaves out the maxima, which would swamp its terms. The other tells their number.
     const auto absorb = [&](SumPair<V> sums, auto at) NORMOPS_BODY {
-      io.prefetch_source(at);
+      io.begin_slow_step(at);
       const V gap = io.source_at(at) - shift;
       const V power = exp_nonpositive(gap);
       return merge(sums, {power, gap == 0 ? V{} : power});
     };
     const auto [all, others] = slice.reduce(SumPair<V>{}, absorb);
+    // Exact while the sums' errors stay below 1/2: up to 2^15 terms, with 64 in each chain.
     const V maxima = (all - others + Format<V>::kRounder) - Format<V>::kRounder;
     return {maximum, (maxima - 1) + others};
   }

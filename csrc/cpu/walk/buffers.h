@@ -44,7 +44,8 @@ struct Buffers {
   int64_t ahead = kWidth<V>;  // from a position to the elements that a later pass reads first
 
   static Buffers from(const MapBuffers& raw) {
-    const size_t element_bytes = (raw.grad == nullptr ? 1 : 2) * sizeof(Source) + sizeof(Result);
+    // A backward pass also shares the cache with the forward pass's other tensor.
+    const size_t element_bytes = (raw.grad == nullptr ? 1 : 3) * sizeof(Source) + sizeof(Result);
     return {static_cast<const Source*>(raw.source), static_cast<const Source*>(raw.grad),
             static_cast<Result*>(raw.result),
             raw.result != raw.source && outgrows_cache(raw.geometry.elements() * element_bytes)};
@@ -100,7 +101,7 @@ struct Buffers {
   }
 
   // A pass that is busy with arithmetic asks for the memory of the passes to come.
-  NORMOPS_INLINE void prefetch_source(Position at) const { prefetch(source, at.offset + ahead); }
+  NORMOPS_INLINE void begin_slow_step(Position at) const { prefetch(source, at.offset + ahead); }
   NORMOPS_INLINE void prefetch_result(Position at) const {
     if (!streams || kStreamsPoorly) {
       prefetch(result, at.offset);

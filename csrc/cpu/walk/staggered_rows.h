@@ -23,8 +23,8 @@ template <class Io, class Meanwhile>
 struct StaggeredBuffers : Io {
   Meanwhile meanwhile;
 
-  NORMOPS_INLINE void prefetch_source(Position at) const {
-    Io::prefetch_source(at);
+  NORMOPS_INLINE void begin_slow_step(Position at) const {
+    Io::begin_slow_step(at);
     meanwhile(at);
   }
   NORMOPS_INLINE void prefetch_result(Position /*at*/) const {}

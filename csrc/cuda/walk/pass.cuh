@@ -92,7 +92,7 @@ struct SlicePlace {
 // A GPU hides latency with other warps, so the maps' hints go unused.
 struct NoPrefetch {
   template <class At>
-  NORMOPS_KERNEL_CODE void prefetch_source(At /*at*/) const {}
+  NORMOPS_KERNEL_CODE void begin_slow_step(At /*at*/) const {}
   template <class At>
   NORMOPS_KERNEL_CODE void prefetch_result(At /*at*/) const {}
 };
