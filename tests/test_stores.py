@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checks import with_gradients
+from checks import assert_same_bits, with_gradients
 from support import SAMPLEWISE, channels_last, ops, shape_id
 
 pytestmark = pytest.mark.kernel
@@ -70,7 +70,10 @@ def test_streamed_rows_are_not_spoiled_by_their_neighbours(name):
     repeats = math.ceil(0.3 * last_level_cache_bytes() / rows.nbytes)
     expected = getattr(ops, name)(rows, [1], torch.float32).repeat(repeats, 1)
     whole = getattr(ops, name)(rows.repeat(repeats, 1), [1], torch.float32)
-    assert torch.equal(whole.view(torch.int32), expected.view(torch.int32))
+    assert_same_bits(whole, expected)
+    # The last row has two different NaNs, and which survives is the compiler's choice of operands.
+    ours, theirs = (y.view(torch.int32).view(repeats, 7, -1)[:, :-1] for y in (whole, expected))
+    assert torch.equal(ours, theirs)
 
 
 def test_the_bits_of_nan_do_not_depend_on_where_a_row_starts():
