@@ -59,6 +59,28 @@ def test_accuracy(case, layout, dtype, device):
     check_group_norm(x, groups, *parameters(shape[1], dtype))
 
 
+def far_from_zero_with_an_outlier(pixels, dtype):
+    """The saved mean is rounded by much of a deviation, and the outlier magnifies that."""
+    x = 1024 + torch.rand(8, 1, 1) + torch.randn(8, 24, pixels) / 1000
+    x[:, 5, 3] += 8
+    return x.to(dtype)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("pixels", [8, 300], ids=["small groups", "large groups"])
+def test_gradient_at_an_outlier_far_from_zero(pixels, layout, dtype, device):
+    x = layout(far_from_zero_with_an_outlier(pixels, dtype))
+    check_group_norm(x, 1, eps=1e-12, grad=torch.ones_like(x))
+
+
+def test_differentiable_gradient_at_an_outlier_far_from_zero(device):
+    x = far_from_zero_with_an_outlier(300, torch.float32).requires_grad_()
+    y, _, variance = ops.group_norm(x, 1)
+    (grad,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    # The sum of a normalized group is 0, whatever the input.
+    assert (grad.abs() * variance.sqrt().unsqueeze(2)).max() <= 1e-5
+
+
 @LAYOUTS
 @pytest.mark.parametrize("case", [(2, 2, 6, 3000), (3, 1, 51, 1030), (2, 3, 46, 8)], ids=shape_id)
 def test_accuracy_on_awkward_values(case, layout, dtype, device):

@@ -90,8 +90,10 @@ class ComposedDerivatives {
 
   // Both Jacobians are symmetric, so each serves gradients and tangents alike.
   Tensor through_standardization(const Tensor& change) const {
-    const Tensor along = standardized_.mul(change.mul(standardized_).mean({2, 3}, true));
-    return change.sub(change.mean({2, 3}, true)).sub(along).mul(inverse_deviation_);
+    // Centered first, so that the rounding of the saved mean drops out of the second mean.
+    const Tensor centered = change.sub(change.mean({2, 3}, true));
+    const Tensor along = standardized_.mul(centered.mul(standardized_).mean({2, 3}, true));
+    return centered.sub(along).mul(inverse_deviation_);
   }
 
   Tensor through_activation(const Tensor& change) const {

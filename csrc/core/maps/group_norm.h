@@ -6,7 +6,7 @@
 //   grad_input  = (g weight - (sum(g weight) + h sum(g h weight)) / M) / deviation
 //               + (grad_mean + 2 h deviation grad_variance) / M
 //
-// So the backward pass takes two sums for each channel, and then writes grad_input.
+// So the backward pass takes sums for each channel, and then writes grad_input.
 #pragma once
 
 #include "core/kernels.h"
@@ -20,25 +20,40 @@ NORMOPS_INLINE S inverse_deviation(S variance, Eps eps) {
   return static_cast<S>(1 / square_root(variance + eps)) + variance * S{};
 }
 
+// h would sum to 0 over a group, but for the rounding of the saved mean. Far from zero that shifts
+// every h, and through the sum of g h an outlier's gradient would magnify the shift.
+template <class V>
+struct GradientSums {
+  V g, gh, h;
+
+  NORMOPS_INLINE GradientSums weighted(V weight) const { return {g * weight, gh * weight, h}; }
+};
+
+template <class V>
+NORMOPS_INLINE GradientSums<V> merge(GradientSums<V> a, GradientSums<V> b) {
+  return {a.g + b.g, a.gh + b.gh, a.h + b.h};
+}
+
 // What a group adds to its grad_input: h * slope + offset.
 template <class V>
 struct GroupGradient {
   V slope, offset;
 };
 
-// `weighted` holds the group's sums of g weight and of g h weight. S is the statistics' type.
+// `weighted` holds the sums over the group's weighted channels. S is the statistics' type.
 template <class S, class Total>
 NORMOPS_INLINE GroupGradient<S> group_gradient(const GroupNormBackwardArgs& args, int64_t group,
-                                               SumPair<Total> weighted, Total inverse_deviation) {
-  Total slope = -inverse_deviation * weighted.second;
-  Total offset = -inverse_deviation * weighted.first;
+                                               GradientSums<Total> weighted,
+                                               Total inverse_deviation) {
+  const auto count = static_cast<Total>(args.problem.geometry.group_elements());
+  Total slope = -inverse_deviation * (weighted.gh - weighted.h / count * weighted.g);
+  Total offset = -inverse_deviation * weighted.g;
   if (args.grad_variance != nullptr) {
     slope += 2 / inverse_deviation * static_cast<const S*>(args.grad_variance)[group];
   }
   if (args.grad_mean != nullptr) {
     offset += static_cast<const S*>(args.grad_mean)[group];
   }
-  const auto count = static_cast<Total>(args.problem.geometry.group_elements());
   return {static_cast<S>(slope / count), static_cast<S>(offset / count)};
 }
 
@@ -52,12 +67,13 @@ class ChannelNorm {
         scale_(weight * inverse_deviation),
         bias_(bias) {}
 
+  NORMOPS_INLINE V standardized(V x) const { return (x - mean_) * inverse_deviation_; }
   NORMOPS_INLINE V forward(V x) const { return activate<kActivation>(affine(x)); }
 
-  // Adds one element to the sums of g and of g h.
-  NORMOPS_INLINE SumPair<V> accumulate(SumPair<V> sums, V x, V grad) const {
+  NORMOPS_INLINE GradientSums<V> accumulate(GradientSums<V> sums, V x, V grad) const {
     const V g = activation_backward<kActivation>(grad, affine(x));
-    return {sums.first + g, multiply_add(g, standardized(x), sums.second)};
+    const V h = standardized(x);
+    return {sums.g + g, multiply_add(g, h, sums.gh), sums.h + h};
   }
 
   NORMOPS_INLINE V backward(V x, V grad, GroupGradient<V> group) const {
@@ -68,7 +84,6 @@ class ChannelNorm {
  private:
   // The mean is subtracted first: folded into the bias, it would cancel against x * scale.
   NORMOPS_INLINE V affine(V x) const { return multiply_add(x - mean_, scale_, bias_); }
-  NORMOPS_INLINE V standardized(V x) const { return (x - mean_) * inverse_deviation_; }
 
   V mean_, inverse_deviation_, scale_, bias_;
 };

@@ -36,8 +36,8 @@ class AffineParameters {
   Scratch values_;
 };
 
-// The backward pass's sums over a channel: of g, and of g h.
-using ChannelTotals = SumPair<double>;
+// The backward pass's sums over a channel.
+using ChannelTotals = GradientSums<double>;
 
 // The same over a group, with each channel's times its weight.
 template <class S>
@@ -45,8 +45,7 @@ NORMOPS_INLINE ChannelTotals weighted_totals(const ChannelTotals* totals, int64_
                                              const S* weights, int64_t weight_stride = 1) {
   ChannelTotals weighted{};
   for (int64_t channel = 0; channel < channels; ++channel) {
-    const double weight = weights[channel * weight_stride];
-    weighted = merge(weighted, {weight * totals[channel].first, weight * totals[channel].second});
+    weighted = merge(weighted, totals[channel].weighted(weights[channel * weight_stride]));
   }
   return weighted;
 }

@@ -24,7 +24,7 @@ class GroupNormBackward {
       norms_of(unit, workspace)
           .spread(args_.problem, tiling_.unit_groups(), static_cast<const S*>(args_.mean) + group,
                   static_cast<const S*>(args_.variance) + group);
-      std::fill_n(band_sums(workspace, 0), 2 * tiling_.bands() * channels, S{});
+      std::fill_n(band_sums(workspace, 0), kBandRows * tiling_.bands() * channels, S{});
     };
     const auto fold = [&](int64_t unit, int64_t index, void* workspace) {
       with_activation(args_.problem.activation, [&](auto activation) {
@@ -39,7 +39,7 @@ class GroupNormBackward {
         write_grad_input<activation.value>(first_unit + unit, index, workspace);
       });
     };
-    const size_t bytes = (kFirstBand + 2 * tiling_.bands()) * channels * sizeof(S);
+    const size_t bytes = (kFirstBand + kBandRows * tiling_.bands()) * channels * sizeof(S);
     run_phases(tiling_.workload(samples, bytes),
                {prepare, fold, finish, io_.result == nullptr ? nullptr : ChunkPhase(apply)});
   }
@@ -50,14 +50,15 @@ class GroupNormBackward {
 
   // The workspace is a table with a column for each of the unit's channels, and these rows.
   enum Row : uint8_t { kMean, kInverseDeviation, kSlope, kOffset, kFirstBand };
+  static constexpr int64_t kBandRows = 3;
 
   S* row(void* workspace, int64_t index) const {
     return static_cast<S*>(workspace) + index * tiling_.unit_channels();
   }
 
-  // The sums of g; those of g h are the next row.
+  // The sums of g; those of g h and of h are the next rows.
   S* band_sums(void* workspace, int64_t band) const {
-    return row(workspace, kFirstBand + 2 * band);
+    return row(workspace, kFirstBand + kBandRows * band);
   }
 
   ChannelNorms<S> norms_of(int64_t unit, void* workspace) const {
@@ -66,21 +67,42 @@ class GroupNormBackward {
             parameters_.bias() + first};
   }
 
+  // Otherwise rounding the mean shifts h by a tenth of the tolerance at most. Its sum, which would
+  // cost 6% of a training step, can then be taken as 0.
+  bool is_far_from_zero(const ChannelNorms<S>& norms) const {
+    constexpr S kDeviations = 16;
+    const int64_t size = geometry_.channels_per_group();
+    for (int64_t first = 0; first < tiling_.unit_channels(); first += size) {
+      if (std::abs(norms.mean[first]) * norms.inverse_deviation[first] > kDeviations) {
+        return true;
+      }
+    }
+    return false;
+  }
+
   template <Activation kActivation>
   void sum_channels(int64_t unit, int64_t index, void* workspace) const {
     const Buffers<T> io = io_;
     const GroupChunk chunk = tiling_.chunk(unit, index);
     const ChannelNorms<S> norms = norms_of(unit, workspace);
-    S* sums = band_sums(workspace, chunk.band);
-    S* moments = sums + tiling_.unit_channels();
+    S* g = band_sums(workspace, chunk.band);
+    S* gh = g + tiling_.unit_channels();
+    S* h = gh + tiling_.unit_channels();
+    const bool needs_h = is_far_from_zero(norms);
     const auto add = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
       const auto norm = norms.template of<kActivation>(channels);
-      const auto absorb = [&](SumPair<V> pair, Position at) NORMOPS_BODY {
-        return norm.accumulate(pair, io.source_at(at), io.grad_at(at));
+      const auto absorb = [&](GradientSums<V> sums, Position at) NORMOPS_BODY {
+        return norm.accumulate(sums, io.source_at(at), io.grad_at(at));
       };
-      const SumPair<V> pair = slice.prefetching().reduce(SumPair<V>{}, absorb);
-      channels.add_to(sums, pair.first);
-      channels.add_to(moments, pair.second);
+      const auto sums = slice.prefetching().reduce(GradientSums<V>{}, absorb);
+      channels.add_to(g, sums.g);
+      channels.add_to(gh, sums.gh);
+      if (needs_h) {
+        const auto absorb_h = [&](Sum<V> sum, Position at) NORMOPS_BODY {
+          return merge(sum, {norm.standardized(io.source_at(at))});
+        };
+        channels.add_to(h, slice.reduce(Sum<V>{}, absorb_h).total);
+      }
     };
     tiling_.template for_each_slice<kCrowdedRows>(chunk, add);
   }
@@ -91,7 +113,8 @@ class GroupNormBackward {
     for (int64_t band = 0; band < tiling_.bands(); ++band) {
       const S* sums = band_sums(workspace, band);
       for (int64_t channel = 0; channel < channels; ++channel) {
-        totals[channel] = merge(totals[channel], {sums[channel], sums[channels + channel]});
+        totals[channel] = merge(totals[channel], {sums[channel], sums[channels + channel],
+                                                  sums[2 * channels + channel]});
       }
     }
 
@@ -167,8 +190,8 @@ void run_in_waves(const GroupNormBackwardArgs& args,
       batch[channel] = merge(batch[channel], wave[channel]);
     }
   }
-  write_parameter_grad(args.grad_bias, channels, batch, &ChannelTotals::first);
-  write_parameter_grad(args.grad_weight, channels, batch, &ChannelTotals::second);
+  write_parameter_grad(args.grad_bias, channels, batch, &ChannelTotals::g);
+  write_parameter_grad(args.grad_weight, channels, batch, &ChannelTotals::gh);
 }
 
 }  // namespace

@@ -151,12 +151,12 @@ class SmallGroups {
                                     const V* grad, ChannelTotals* totals) const {
     for_each_channel<kActivation>(
         groups, [&](const auto& norm, int64_t channel, int64_t begin, int64_t end) NORMOPS_BODY {
-          SumPair<V> sums{};
+          GradientSums<V> sums{};
           for (int64_t i = begin; i < end; ++i) {
             sums = norm.accumulate(sums, x[i], grad[i]);
           }
           for (int lane = 0; lane < groups.lanes; ++lane) {
-            totals[lane * channels_ + channel] = {sums.first[lane], sums.second[lane]};
+            totals[lane * channels_ + channel] = {sums.g[lane], sums.gh[lane], sums.h[lane]};
           }
         });
     if (args.grad_input == nullptr) {

@@ -8,7 +8,7 @@ namespace {
 template <class T, Activation kActivation>
 struct GroupNormBackward : Pass {
   using S = Compute<T>;
-  using State = SumPair<S>;
+  using State = GradientSums<S>;
   static constexpr bool kReadsGrad = true;
   static constexpr bool kRunsWhole = false;
 
@@ -39,7 +39,7 @@ struct GroupNormBackward : Pass {
 template <class T>
 struct ChannelSums {
   using S = Compute<T>;
-  using State = SumPair<S>;
+  using State = GradientSums<S>;
 
   GroupNormBackwardArgs args;
   GroupTables<T> tables;
@@ -53,15 +53,14 @@ struct SumOverGroup : ChannelSums<T> {
 
   GroupGradient<S>* by_group;
 
-  NORMOPS_KERNEL_CODE SumPair<S> partial(int64_t group, int64_t i) const {
+  NORMOPS_KERNEL_CODE GradientSums<S> partial(int64_t group, int64_t i) const {
     const int64_t first_line = group * this->tables.group_channels.value;
     const int64_t channel = this->tables.channels.remainder(first_line) + i / this->chunks;
     const S weight = parameter_at<T>(this->tables.weight, channel, 1);
-    const SumPair<S> pair = this->sums[first_line * this->chunks + i];
-    return {pair.first * weight, pair.second * weight};
+    return this->sums[first_line * this->chunks + i].weighted(weight);
   }
 
-  NORMOPS_KERNEL_CODE void emit(SumPair<S> weighted, int64_t group) const {
+  NORMOPS_KERNEL_CODE void emit(GradientSums<S> weighted, int64_t group) const {
     by_group[group] = group_gradient<S>(this->args, group, weighted,
                                         this->tables.scale_of(group).inverse_deviation);
   }
@@ -71,14 +70,14 @@ template <class T>
 struct SumOverBatch : ChannelSums<T> {
   using S = Compute<T>;
 
-  NORMOPS_KERNEL_CODE SumPair<S> partial(int64_t channel, int64_t i) const {
+  NORMOPS_KERNEL_CODE GradientSums<S> partial(int64_t channel, int64_t i) const {
     const int64_t line = i / this->chunks * this->tables.channels.value + channel;
     return this->sums[line * this->chunks + i % this->chunks];
   }
 
-  NORMOPS_KERNEL_CODE void emit(SumPair<S> totals, int64_t channel) const {
-    store(this->args.grad_bias, channel, totals.first);
-    store(this->args.grad_weight, channel, totals.second);
+  NORMOPS_KERNEL_CODE void emit(GradientSums<S> totals, int64_t channel) const {
+    store(this->args.grad_bias, channel, totals.g);
+    store(this->args.grad_weight, channel, totals.gh);
   }
 
   static NORMOPS_KERNEL_CODE void store(ChannelVector<void> grad, int64_t channel, S value) {
