@@ -1,5 +1,7 @@
 """The same bits at every thread count and alignment, and alone or in a batch."""
 
+import math
+
 import pytest
 import torch
 from checks import assert_same_bits, with_gradients
@@ -25,6 +27,21 @@ def test_threads_alignment_and_batch(name, shape):
             ours = with_gradients(call, [at_odd_offset(x)], at_odd_offset(grad))
         assert_same_bits(ours, expected)
     assert torch.equal(call(x[1:2]), expected[0][1:2])
+
+
+@pytest.mark.parametrize("length", [32, 66, 132, 258, 600])
+@pytest.mark.parametrize("name", SAMPLEWISE)
+def test_a_row_has_the_same_bits_at_any_place_in_a_batch(name, length, dtype):
+    """Rows merge their lanes up to eight at once, and take any path for extreme values together."""
+    call, rows = SAMPLEWISE[name], torch.randn(9, length, dtype=dtype)
+    grad = torch.randn_like(call(rows))
+    rows[1] *= torch.finfo(dtype).tiny
+    rows[2] *= torch.finfo(dtype).max / 8
+    rows[3, 5], rows[4, ::2], rows[6] = math.nan, -math.inf, 0
+    alone = [with_gradients(call, [rows[[i]]], grad[[i]]) for i in range(9)]
+    for first in range(8):
+        together = with_gradients(call, [rows[first:]], grad[first:])
+        assert_same_bits(together, [torch.cat(parts) for parts in zip(*alone[first:], strict=True)])
 
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])

@@ -43,6 +43,9 @@ SHAPES = [
     (2, 20, 48, 8),
     (2, 20, 386),
     (4, 70, 512, 9),
+    (11, 2, 22, 115),
+    (2, 1, 6, 16_385),
+    (32, 1, 1024, 9),
 ]
 
 
@@ -211,6 +214,12 @@ def test_backward_saves_one_full_size_tensor_and_needs_little_scratch(layout):
     )
     with torch.no_grad():
         assert largest_allocation(lambda: ops._group_norm_backward(*arguments)) < x.nbytes / 50
+
+
+def test_only_some_groups_of_a_sample_begin_with_outliers(dtype):
+    x = torch.randn(2, 11, 1000) / 100
+    x[:, ::3, :64] += 1000
+    check_group_norm(x.to(dtype), 11)
 
 
 def test_leading_outliers_whose_squares_overflow_around_their_own_mean():

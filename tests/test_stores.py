@@ -28,6 +28,8 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
         output = ops.group_norm(x, 1, bias=bias)[0]
         expected = bias.to(narrow).view(1, -1, 1).expand_as(output)
         assert ((output == expected) | (output.isnan() & expected.isnan())).all()
+        bits = output.view(torch.int16)
+        assert torch.equal(bits, bits[..., :1].expand_as(bits))  # a NaN's payload too
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)

@@ -35,6 +35,13 @@ BUGS = {
         "cpu/kernels/softmax_backward.cpp",
         "tests/test_buffer_ends.py",
     ),
+    "the rows of a batch are all shifted by the first one's maximum": Bug(
+        "cpu/walk/row_batch.h",
+        "spread_lane<V>(by_line, at.line)",
+        "spread_lane<V>(by_line, 0 * at.line)",
+        "cpu/kernels/softmax.cpp",
+        "tests/test_determinism.py",
+    ),
     "the last of tied values wins": Bug(
         "core/states/maximum.h",
         "later <= earlier",
@@ -65,8 +72,8 @@ BUGS = {
     ),
     "the variance comes from raw sums": Bug(
         "cpu/kernels/group_norm.cpp",
-        "const SumPair<V> sums = sums_around(pivot, start_of",
-        "pivot = V{}; const SumPair<V> sums = sums_around(pivot, start_of",
+        "SumPair<double> totals[kBatchGroups]{};",
+        "SumPair<double> totals[kBatchGroups]{}; pivots = V{};",
         "cpu/kernels/group_norm.cpp",
         "tests/test_properties.py::test_group_norm",
     ),

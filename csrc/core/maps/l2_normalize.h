@@ -33,7 +33,7 @@ struct L2Normalize : MapOp {
   template <class Slice, class Io>
   static NORMOPS_KERNEL_CODE State sum_squares(const Slice& slice, const Io& io, V scale) {
     const auto absorb = [&](SumPair<V> sums, auto at) NORMOPS_BODY {
-      const V x = io.source_at(at) * scale;
+      const V x = io.source_at(at) * of_line(scale, at);
       return SumPair<V>{multiply_add(x, x, sums.first),
                         kBackward ? multiply_add(x, io.grad_at(at), sums.second) : V{}};
     };

@@ -13,7 +13,16 @@
 //   io.source_at(at), io.grad_at(at)
 #pragma once
 
+#include "core/lanes.h"
+
 namespace normops {
+
+// How `absorb` reads what an earlier `reduce` gave. A slice whose lanes run along one line at a
+// time, but that leaves a different line's state in each, overloads this for its positions.
+template <class Value, class Position>
+NORMOPS_INLINE Value of_line(Value value, const Position& /*at*/) {
+  return value;
+}
 
 struct MapOp {
   static constexpr bool kMaps = true;

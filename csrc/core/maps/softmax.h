@@ -60,7 +60,7 @@ struct Softmax : ShiftedByMaximum {
   NORMOPS_KERNEL_CODE V keep(const Slice& slice, const Io& io, V maximum, V* powers) const {
     return 1 / sum_powers(slice, io, maximum, [&](auto at, V power) NORMOPS_BODY {
              io.prefetch_result(at);
-             powers[at.step] = power;
+             of_line(powers, at)[at.step] = power;
            });
   }
 
@@ -80,7 +80,7 @@ struct Softmax : ShiftedByMaximum {
                                           const Keep& put) {
     const auto absorb = [&](Sum<V> sum, auto at) NORMOPS_BODY {
       io.begin_slow_step(at);
-      const V power = exp_nonpositive(io.source_at(at) - shift);
+      const V power = exp_nonpositive(io.source_at(at) - of_line(shift, at));
       put(at, power);
       return merge(sum, {power});
     };
@@ -107,7 +107,7 @@ struct LogSoftmax : ShiftedByMaximum {
     // One sum leaves out the maxima, which would swamp its terms. The other tells their number.
     const auto absorb = [&](SumPair<V> sums, auto at) NORMOPS_BODY {
       io.begin_slow_step(at);
-      const V gap = io.source_at(at) - shift;
+      const V gap = io.source_at(at) - of_line(shift, at);
       const V power = exp_nonpositive(gap);
       return merge(sums, {power, gap == 0 ? V{} : power});
     };

@@ -3,6 +3,7 @@
 // only in the block that won.
 #pragma once
 
+#include <algorithm>
 #include <limits>
 
 #include "core/kernels.h"
@@ -25,9 +26,19 @@ class RowExtrema {
   void run() const {
     const int64_t chunks = divide_up(length_, kChunk);
     if (chunks == 1) {
+      // A search waits for the merge across its row's lanes, and meanwhile there are other rows.
+      constexpr int64_t kBatchRows = 8;
+      const int64_t batch = std::clamp<int64_t>(kBatchRows * kBlock / length_, 1, kBatchRows);
       return parallel_for(rows_, length_, [&](int64_t begin, int64_t end) {
-        for (int64_t row = begin; row < end; ++row) {
-          emit(row, scan(row, 0, length_));
+        for (int64_t first = begin; first < end; first += batch) {
+          const int64_t count = smaller(batch, end - first);
+          Leaders leaders[kBatchRows];
+          for (int64_t i = 0; i < count; ++i) {
+            leaders[i] = scan(first + i, 0, length_);
+          }
+          for (int64_t i = 0; i < count; ++i) {
+            emit(first + i, leaders[i]);
+          }
         }
       });
     }

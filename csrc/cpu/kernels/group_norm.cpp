@@ -12,9 +12,9 @@ class GroupNorm {
   explicit GroupNorm(const GroupNormArgs& args)
       : args_(args),
         geometry_(args.problem.geometry),
-        tiling_(geometry_),
+        tiling_(geometry_, kChunkSlices),
         parameters_(args.problem),
-        io_(tiling_.template buffers<T>(args.problem, nullptr, args.output)) {}
+        io_(tiling_.buffers(args.problem, nullptr, args.output)) {}
 
   void run() const {
     const auto fold = [&](int64_t unit, int64_t index, void* workspace) {
@@ -28,7 +28,7 @@ class GroupNorm {
     const auto finish = [&](int64_t unit, void* workspace) { finish_unit(unit, workspace); };
     const auto apply = [&](int64_t unit, int64_t index, void* workspace) {
       with_activation(args_.problem.activation, [&](auto activation) {
-        normalize<activation.value>(tiling_.chunk(unit, index), norms_of(unit, workspace));
+        normalize<activation.value>(unit, index, workspace);
       });
     };
     const size_t bytes = 2 * tiling_.unit_channels() * sizeof(S) +
@@ -41,6 +41,10 @@ class GroupNorm {
  private:
   using S = Compute<T>;
   using V = Vector<S>;
+  static constexpr int64_t kSliceElements = GroupTiling<T>::kSliceElements;
+  static constexpr int kBatchGroups = RowBatch<V>::kMostLines;
+  // With one, a chunk's pivot, divisions and calls took 15% of the time.
+  static constexpr int64_t kChunkSlices = 4;
 
   // The workspace holds the unit's statistics by channel, then moments by chunk and group.
   Moments<double>* moments_of(void* workspace, int64_t chunk) const {
@@ -55,32 +59,47 @@ class GroupNorm {
             parameters_.bias() + first};
   }
 
-  // Squares are summed around a pivot, which comes from the first few elements. If it proves too
-  // far off, the second try has the true mean. Each pass covers all groups: see run_batch.
   void measure_groups(const GroupChunk& chunk, Moments<double>* groups) const {
-    const Buffers<T> io = io_;
     const int64_t count = tiling_.unit_groups();
     const int64_t length = chunk.channels * chunk.pixels / count;
-    const auto leading = smaller<int64_t>(length, 4 * kWidth<V>);
-    const S share = 1 / static_cast<S>(leading);
-    const auto start_of = [&](int64_t group, int64_t elements) NORMOPS_BODY {
-      return RowSlice<V>{{}, chunk.offset + group * length, 0, elements};
-    };
-    for (int64_t group = 0; group < count; ++group) {
-      groups[group].pivot = sum_of(start_of(group, leading), io)[0] * share;
+    for (int64_t first = 0; first < count; first += kBatchGroups) {
+      const auto lines = static_cast<int>(smaller<int64_t>(kBatchGroups, count - first));
+      measure_batch({chunk.offset + first * length, length, length, lines}, groups + first);
     }
-    for (int64_t group = 0; group < count; ++group) {
-      Moments<double>& moments = groups[group];
-      V pivot = splat<V>(moments.pivot);
-      for (int attempt = 0; attempt < 2; ++attempt) {
-        const SumPair<V> sums = sums_around(pivot, start_of(group, length).prefetching(), io);
-        moments = Moments<double>::around(pivot[0], length, sums.first[0], sums.second[0]);
-        if (is_accurate(moments, sums.second[0])) {
-          break;
+  }
+
+  // Squares are summed around a pivot, which comes from the first few elements. If it proves too
+  // far off, the second try has the true mean.
+  NORMOPS_INLINE void measure_batch(const RowBatch<V> batch, Moments<double>* groups) const {
+    const RowBatch<V> leading = batch.part(0, 4 * kWidth<V>);
+    V pivots = sum_of(leading, io_) * (1 / static_cast<S>(leading.length));
+    for (int attempt = 0; attempt < 2; ++attempt) {
+      SumPair<double> totals[kBatchGroups]{};
+      for (int64_t begin = 0; begin < batch.length; begin += kSliceElements) {
+        const auto sums = sum_slice(pivots, batch, begin);
+        batch.for_each_line([&](int line) NORMOPS_BODY {
+          totals[line] = merge(totals[line], {sums.first[line], sums.second[line]});
+        });
+      }
+      bool accurate = true;
+      batch.for_each_line([&](int line) NORMOPS_BODY {
+        const auto [sum, squares] = totals[line];
+        groups[line] = Moments<double>::around(pivots[line], batch.length, sum, squares);
+        if (!is_accurate(groups[line], squares)) {
+          pivots[line] = groups[line].mean();
+          accurate = false;
         }
-        pivot = splat<V>(moments.mean());
+      });
+      if (accurate) {
+        return;
       }
     }
+  }
+
+  // Inside the loops above, GCC keeps a running sum on the stack, and the pass takes twice as long.
+  __attribute__((noinline)) SumPair<V> sum_slice(V pivots, const RowBatch<V>& batch,
+                                                 int64_t begin) const {
+    return sums_around(pivots, batch.part(begin, kSliceElements).prefetching(), Buffers<T>{io_});
   }
 
   // Whether the variance lost at most two bits to cancellation, given the sum that was rounded.
@@ -165,22 +184,22 @@ class GroupNorm {
   }
 
   template <Activation kActivation>
-  void normalize(const GroupChunk& chunk, const ChannelNorms<S> norms) const {
+  void normalize(int64_t unit, int64_t index, void* workspace) const {
+    const GroupChunk chunk = tiling_.chunk(unit, index);
+    const ChannelNorms<S> norms = norms_of(unit, workspace);
     const Buffers<T> io = io_;
     // Wide elements and no activation make this a copy, which is 8% quicker with fewer streams.
     constexpr bool kIsCopy = kActivation == Activation::None && sizeof(T) > 2;
     constexpr int64_t kRows = kIsCopy ? kColumnRows / 2 : kColumnRows;
-    const auto write = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+    tiling_.template write<kActivation, kRows>(chunk, io, [&](const auto& channels) NORMOPS_BODY {
       const auto norm = norms.template of<kActivation>(channels);
-      write_slice(slice, io,
-                  [&](Position at) NORMOPS_BODY { return norm.forward(io.source_at(at)); });
-    };
-    tiling_.template for_each_written_slice<kActivation, kRows>(chunk, io, write);
+      return [&io, norm](Position at) NORMOPS_BODY { return norm.forward(io.source_at(at)); };
+    });
   }
 
   const GroupNormArgs& args_;
   GroupGeometry geometry_;
-  GroupTiling<V> tiling_;
+  GroupTiling<T> tiling_;
   AffineParameters<S> parameters_;
   Buffers<T> io_;
 };

@@ -11,9 +11,9 @@ class GroupNormBackward {
   explicit GroupNormBackward(const GroupNormBackwardArgs& args)
       : args_(args),
         geometry_(args.problem.geometry),
-        tiling_(geometry_),
+        tiling_(geometry_, /*chunk_slices=*/1),
         parameters_(args.problem),
-        io_(tiling_.template buffers<T>(args.problem, args.grad_output, args.grad_input)) {}
+        io_(tiling_.buffers(args.problem, args.grad_output, args.grad_input)) {}
 
   // Leaves the sums of each of these samples' channels in `totals`.
   void run_wave(int64_t first_sample, int64_t samples, ChannelTotals* totals) const {
@@ -136,20 +136,18 @@ class GroupNormBackward {
     const ChannelNorms<S> norms = norms_of(unit, workspace);
     const S* slopes = row(workspace, kSlope);
     const S* offsets = row(workspace, kOffset);
-    const auto write = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+    const auto value_for = [&](const auto& channels) NORMOPS_BODY {
       const auto norm = norms.template of<kActivation>(channels);
       const GroupGradient<V> terms{channels.read(slopes), channels.read(offsets)};
-      write_slice(slice, io, [&](Position at) NORMOPS_BODY {
-        return norm.backward(io.source_at(at), io.grad_at(at), terms);
-      });
+      return [&io, norm, terms](Position at)
+                 NORMOPS_BODY { return norm.backward(io.source_at(at), io.grad_at(at), terms); };
     };
-    tiling_.template for_each_written_slice<kActivation, kCrowdedRows>(tiling_.chunk(unit, index),
-                                                                       io, write);
+    tiling_.template write<kActivation, kCrowdedRows>(tiling_.chunk(unit, index), io, value_for);
   }
 
   const GroupNormBackwardArgs& args_;
   GroupGeometry geometry_;
-  GroupTiling<V> tiling_;
+  GroupTiling<T> tiling_;
   AffineParameters<S> parameters_;
   Buffers<T> io_;
 };

@@ -56,17 +56,23 @@ struct RepeatedChannels {
   }
 };
 
-template <class V>
+template <class T>
 class GroupTiling {
+  using V = VectorFor<T>;
+
  public:
-  explicit GroupTiling(const GroupGeometry& geometry)
+  static constexpr int64_t kSliceElements = kMapSteps * kWidth<V>;
+
+  // Where channels come first, a chunk holds up to `chunk_slices` slices' worth of elements.
+  GroupTiling(const GroupGeometry& geometry, int64_t chunk_slices)
       : geometry_(geometry),
         unit_groups_(geometry.channels_last ? geometry.groups : groups_per_unit(geometry)),
         unit_channels_(unit_groups_ * geometry.channels_per_group()),
         pixel_stride_(geometry.channels_last ? geometry.channels : 1),
         lanes_(in_columns() ? 1 : pixel_stride_),
-        band_pixels_(in_columns() ? column_band_pixels(geometry)
-                                  : kMapSteps * lanes_.rows_per_step()),
+        band_pixels_(!geometry.channels_last ? chunk_slices * kSliceElements
+                     : in_columns()          ? column_band_pixels(geometry)
+                                             : kMapSteps * lanes_.rows_per_step()),
         bands_(divide_up(geometry.pixels, band_pixels_)),
         chunk_channels_(geometry.channels_last || unit_groups_ > 1
                             ? unit_channels_
@@ -86,7 +92,6 @@ class GroupTiling {
            (geometry_.pixels == 1 && geometry_.group_elements() <= kSliceElements);
   }
 
-  template <class T>
   Buffers<T> buffers(const GroupNormProblem& problem, const void* grad, void* result) const {
     auto io = Buffers<T>::from({{1, geometry_.elements(), 1}, problem.input, grad, result});
     io.ahead = prefetch_distance(unit_channels_ * geometry_.pixels,
@@ -131,26 +136,40 @@ class GroupTiling {
           RepeatedChannels<V>{lanes_});
   }
 
-  // The same, for a pass that writes io's result.
-  template <Activation kActivation, int64_t kRows, class Io, class Visit>
-  NORMOPS_INLINE void for_each_written_slice(const GroupChunk chunk, const Io& io,
-                                             const Visit& visit) const {
-    if constexpr (kActivation == Activation::None && Io::kStreamsRowByRow) {
+  // Writes io's result all over the chunk. value_for(channels) gives the function of a position.
+  template <Activation kActivation, int64_t kRows, class ValueFor>
+  NORMOPS_INLINE void write(const GroupChunk chunk, const Buffers<T>& io,
+                            const ValueFor& value_for) const {
+    constexpr bool kIsCheap = kActivation == Activation::None;
+    const auto visit = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+      if constexpr (kIsCheap) {
+        write_cheap_slice(slice, io, value_for(channels));
+      } else {
+        write_slice(slice, io, value_for(channels));
+      }
+    };
+    if constexpr (kIsCheap && Buffers<T>::kStreamsRowByRow) {
       if (io.streams_row_by_row(pixel_stride_)) {
         return for_each_column<1>(chunk, visit);
+      }
+    }
+    // A copy of whole cache lines is about 10% quicker with two streams. That needs enough strips
+    // to pay for a band, and few enough for their parameters to stay in the L1 cache.
+    if constexpr (kIsCheap && Buffers<T>::kStoresPerLine == 1) {
+      if (pixel_stride_ >= 8 * kWidth<V> && pixel_stride_ <= 64 * kWidth<V>) {
+        return for_each_column<2>(chunk, visit);
       }
     }
     for_each_slice<kRows>(chunk, visit);
   }
 
  private:
-  static constexpr int64_t kSliceElements = kMapSteps * kWidth<V>;
-
   bool in_columns() const { return pixel_stride_ >= kWidth<V>; }
 
   template <int64_t kRows, class Visit>
   NORMOPS_INLINE void for_each_column(const GroupChunk chunk, const Visit& visit) const {
-    const Tile tile{chunk.offset, pixel_stride_, 0, chunk.pixels, chunk.channels};
+    // One name for both widths shows the compiler that the tile is contiguous.
+    const Tile tile{chunk.offset, pixel_stride_, 0, chunk.pixels, pixel_stride_};
     for_each_column_slice<V, LastStrip::Partial, kRows>(
         tile, [&](const auto& slice, int64_t strip)
                   NORMOPS_BODY { visit(slice, ChannelStrip<V>{strip * kWidth<V>, slice.lanes}); });
@@ -162,7 +181,8 @@ class GroupTiling {
     if (geometry.group_elements() > kSliceElements) {
       return 1;
     }
-    int64_t groups = smaller(geometry.groups, 2 * kSliceElements / geometry.group_elements());
+    constexpr int64_t kCachedElements = 2 * kMapSteps * sizeof(V) / sizeof(T);
+    int64_t groups = smaller(geometry.groups, kCachedElements / geometry.group_elements());
     while (geometry.groups % groups != 0) {
       --groups;
     }

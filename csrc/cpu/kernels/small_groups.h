@@ -10,7 +10,7 @@ namespace normops::cpu::NORMOPS_ISA {
 // Up to 8 pixels, transposing also costs less than a step for each channel. With one pixel, a group
 // is contiguous in either layout.
 inline bool has_small_groups(const GroupGeometry& geometry) {
-  const int64_t most_elements = geometry.pixels <= 8 ? kShortSample : kAlwaysTransposed;
+  const int64_t most_elements = geometry.pixels <= 8 ? kShortSample : kUsuallyTransposed;
   return (!geometry.channels_last || geometry.pixels == 1) &&
          geometry.group_elements() <= most_elements;
 }

@@ -52,7 +52,7 @@ NORMOPS_INLINE Shorts narrow_float16(Floats x) {
 
 #ifdef __AVX2__
 // Two at once, rounded in 16-bit lanes: half the instructions. A NaN must be quiet, as any result
-// of arithmetic is. Intel's and AMD's own conversion is no use here, since it flushes subnormals.
+// of arithmetic is.
 NORMOPS_INLINE std::array<Shorts, 2> narrow_bfloat16(Floats x, Floats y) {
   using Halves = Vector<uint16_t>;
   using Native = Vector<long long>;
@@ -95,6 +95,31 @@ NORMOPS_INLINE Shorts narrow_bfloat16(Floats x) {
 }
 #endif
 
+#ifdef __AVX512F__
+// The same by the CPU's own instruction: returns false if it has none. That flushes subnormals and
+// cuts a NaN's payload, so results with the least or the greatest exponent are declined as well.
+template <size_t kCount>
+NORMOPS_INLINE bool narrow_bfloat16_natively(const std::array<Floats, kCount>& x,
+                                             std::array<Shorts, kCount>& stored) {
+  if (__builtin_expect(__builtin_cpu_supports("avx512bf16") == 0, 0)) {
+    return false;
+  }
+  using Halves = Vector<uint16_t>;
+  __mmask32 normal = ~0U;
+  unrolled<kCount / 2>([&](int pair) NORMOPS_BODY {
+    __m512i both;
+    // The intrinsic would need a build of its own. volatile keeps this behind the check above.
+    asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(x[2 * pair]), "v"(x[2 * pair + 1]));
+    stored[2 * pair] = reinterpret<Shorts>(_mm512_castsi512_si256(both));
+    stored[2 * pair + 1] = reinterpret<Shorts>(_mm512_extracti64x4_epi64(both, 1));
+    // Plus one, those two exponents are 0 and 1.
+    const auto next_exponent = reinterpret<__m512i>(reinterpret<Halves>(both) + 0x80);
+    normal = _mm512_mask_test_epi16_mask(normal, next_exponent, _mm512_set1_epi16(0x7F00));
+  });
+  return __builtin_expect(_kortestc_mask32_u8(normal, normal), 1) != 0;
+}
+#endif
+
 NORMOPS_INLINE Floats widen_bfloat16(Shorts shorts) {
 #ifdef __AVX512F__
   const auto sources = reinterpret<__m512i>(lane_numbers<Floats>() << 16);
@@ -132,12 +157,20 @@ NORMOPS_INLINE Stored<T> narrow(VectorFor<T> x) {
   }
 }
 
-template <class T, size_t kCount>
+// With bfloat16's own rounding, a run that holds a zero or an infinity is rounded twice.
+enum class Zeros : uint8_t { Rare, Common };
+
+template <class T, Zeros kZeros, size_t kCount>
 NORMOPS_INLINE std::array<Stored<T>, kCount> narrow_each(
     const std::array<VectorFor<T>, kCount>& x) {
   std::array<Stored<T>, kCount> stored;
 #ifdef __AVX2__
   if constexpr (std::is_same_v<T, BFloat16> && kCount % 2 == 0) {
+#ifdef __AVX512F__
+    if (kZeros == Zeros::Rare && narrow_bfloat16_natively(x, stored)) {
+      return stored;
+    }
+#endif
 #pragma GCC unroll 8
     for (size_t i = 0; i < kCount; i += 2) {
       const auto pair = narrow_bfloat16(x[i], x[i + 1]);

@@ -12,7 +12,7 @@ namespace normops::cpu::NORMOPS_ISA {
 // The most elements in a sample that is transposed.
 inline constexpr int64_t kShortSample = 192;
 // Up to this many, transposing costs less than one merge across lanes and a cheap finish.
-inline constexpr int kAlwaysTransposed = 48;
+inline constexpr int kUsuallyTransposed = 48;
 
 // A square costs the same however few of its lanes are filled, so the shortest samples are moved by
 // shuffles of their own. Returns whether `length` is one of those, and was given to `body`.

@@ -10,8 +10,6 @@ namespace normops::cpu::NORMOPS_ISA {
 
 // How far ahead to prefetch in a long run of memory. This was the best of 1K to 64K elements.
 inline constexpr int64_t kPrefetchElements = 4096;
-// A fresh result is seldom in cache. Then prefetching this far saves a quarter, and 256 less.
-inline constexpr int64_t kResultAhead = 1024;
 
 // The distance from a pass over `elements` to what it should prefetch: the same place in the next
 // unit, so that the first pass over that finds it in cache, unless the two would not fit in L2. A
@@ -28,7 +26,7 @@ NORMOPS_INLINE void prefetch_lines(const T* buffer, int64_t offset, int64_t coun
   }
 }
 
-template <class Source, class Result = Source>
+template <class Source, class Result = Source, Zeros kZeros = Zeros::Rare>
 struct Buffers {
   using V = VectorFor<Source>;
 
@@ -89,8 +87,8 @@ struct Buffers {
     if (run[0].next.wanted && !streamed) {
       unrolled<kCount>([&](int i) NORMOPS_BODY { look_ahead(result, run[i]); });
     }
-    const auto stored =
-        narrow_each<Result>(array_of<kCount>([&](int i) NORMOPS_BODY { return value(run[i]); }));
+    const auto stored = narrow_each<Result, kZeros>(
+        array_of<kCount>([&](int i) NORMOPS_BODY { return value(run[i]); }));
     if (streamed) {
       unrolled<kCount>([&](int i) NORMOPS_BODY { stream(result + run[i].offset, stored[i]); });
     } else {
@@ -142,54 +140,5 @@ struct Buffers {
     return !kStreamsPoorly && is_whole_vectors(slice.offset, slice.rows);
   }
 };
-
-// Writes value(position) all over a slice. Positions need not be the slice's own steps.
-template <class Slice, class Io, class Value>
-NORMOPS_INLINE void write_slice(const Slice& slice, const Io& io, const Value& value) {
-  io.write_steps(slice, value);
-}
-
-template <class V, class Io, class Value>
-NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Value& value) {
-  // From this length on, a row is worth a partial step that aligns the stores after it.
-  constexpr int64_t kLeastAligned = 64 * kWidth<V>;
-  const int skew = lanes_past_alignment(io.result + slice.offset);
-  const bool aligns = slice.rows >= kLeastAligned;
-  const bool ragged = skew != 0 || slice.rows % (2 * kWidth<V>) != 0;
-  const bool streamed = io.streams && (!ragged || (aligns && !Io::kStreamsPoorly));
-  const int64_t end = slice.end();
-  int64_t next = slice.offset;
-  int64_t stop = aligns && skew != 0 ? next + kWidth<V> - skew : next;
-  const auto write_runs = [&](auto steps) NORMOPS_BODY {
-    constexpr int64_t kRun = steps.value * kWidth<V>;
-#pragma GCC unroll 1
-    for (; next + kRun <= end; next += kRun) {
-      if (streamed) {
-        io.prefetch_inputs(next + io.ahead, kRun);  // streaming leaves the read path idle
-      } else {
-        prefetch_lines(io.result, next + kResultAhead, kRun);
-      }
-      const auto run = array_of<steps.value>(
-          [&](int i) NORMOPS_BODY { return Position{next + i * kWidth<V>, kWidth<V>, 0}; });
-      io.write_run(run, value, streamed);
-    }
-  };
-  // Two rounds of single steps, around the runs, share one copy of the code.
-  for (;; stop = end) {
-#pragma GCC unroll 1
-    while (next < stop) {
-      const Position at{next, lanes_for<V>(stop - next), 0};
-      io.write_run(std::array{at}, value, /*streamed=*/false);
-      next += at.lanes;
-    }
-    if (next == end) {
-      return;
-    }
-    if constexpr (kRunSteps<V> > 2) {
-      write_runs(std::integral_constant<int, kRunSteps<V>>{});
-    }
-    write_runs(std::integral_constant<int, 2>{});
-  }
-}
 
 }  // namespace normops::cpu::NORMOPS_ISA

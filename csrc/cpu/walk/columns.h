@@ -15,18 +15,36 @@ inline constexpr int64_t kLeastTileColumns = 512;
 // With no second pass, only the states need to stay in cache.
 inline constexpr int64_t kReduceTileColumns = 2048;
 
-// Columns so short that each strip is one slice.
+// Whether columns of more than kColumnRows are best taken whole too. That is up to twice as fast
+// for a few strips, whose merges in a tile wait for each other, and for an op's shortcut. But the
+// sample must stay in the L1 cache, and 16-bit results are rounded one vector at a time.
 template <class Op, class Io>
-void walk_short_columns(const Geometry geometry, const Io io, const Op& op) {
+bool is_small_sample(const Geometry& geometry) {
+  constexpr int64_t kMostRows = 64;  // in one running sum
+  const int64_t strips = divide_up(geometry.inner, kWidth<typename Io::V>);
+  bool is_small = strips <= (Op::kMaps || sizeof(typename Io::V) == kCacheLine ? 6 : 1);
+  if constexpr (Op::kMaps) {
+    is_small = Op::kHasShortcut ? strips * geometry.reduced <= 2 * kMapSteps
+                                : is_small && sizeof(*Io::result) > 2;
+  }
+  return is_small && geometry.reduced <= kMostRows;
+}
+
+// Each strip is one slice. With more rows than the hardware prefetcher follows, each must prefetch
+// its share of the next sample.
+template <bool kPrefetches, class Op, class Io>
+void walk_whole_columns(const Geometry geometry, const Io io, const Op& op) {
   using V = typename Io::V;
   const int64_t strips = divide_up(geometry.inner, kWidth<V>);
+  const int64_t sample = geometry.reduced * geometry.inner;
   const auto run_strips = [&](int64_t begin, int64_t end) {
     int64_t outer = begin / strips;
     int64_t column = begin % strips * kWidth<V>;
     for (int64_t strip = begin; strip < end; ++strip) {
       const int lanes = lanes_for<V>(geometry.inner - column);
-      const ColumnSlice<V> slice{outer * geometry.reduced * geometry.inner + column, geometry.inner,
-                                 0, geometry.reduced, lanes};
+      const Lookahead next{kPrefetches, (outer + 1) * sample + column * geometry.reduced};
+      const ColumnSlice<V> slice{
+          outer * sample + column, geometry.inner, 0, geometry.reduced, lanes, next, lanes};
       run_whole(op, slice, Io{io}, {outer * geometry.inner + column, 1, lanes});
       column += kWidth<V>;
       if (column >= geometry.inner) {

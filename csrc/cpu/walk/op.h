@@ -6,7 +6,8 @@
 #pragma once
 
 #include "core/maps/map.h"
-#include "cpu/walk/buffers.h"
+#include "cpu/walk/row_batch.h"
+#include "cpu/walk/write_slice.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
@@ -54,10 +55,29 @@ NORMOPS_INLINE void run_whole(const Op& op, const Slice& slice, const Io& io,
   }
 }
 
+// The same for a map over a batch of rows, which are written one by one.
+template <class Op, class V, class Io>
+NORMOPS_INLINE void map_rows(const Op& op, const RowBatch<V> batch, const Io& io) {
+  if constexpr (Op::kHasShortcut) {
+    V kept[most_whole_steps<Op, Io>()];
+    const V scales = op.keep(batch, io, op.survey(batch, io), kept);
+    batch.for_each_line([&](int line) NORMOPS_BODY {
+      op.write_kept(batch.row(line), io, spread_lane<V>(scales, line), kept + line * batch.steps());
+    });
+  } else {
+    const auto all_factors = op.finish(op.fold(batch, io));
+    batch.for_each_line([&](int line) NORMOPS_BODY {
+      const auto factors = spread_lane<V>(all_factors, line);
+      write_cheap_slice(batch.row(line), io,
+                        [&](Position at) NORMOPS_BODY { return op.apply(factors, io, at); });
+    });
+  }
+}
+
 inline constexpr int kBatchLines = 8;
 
-// The same for `count` lines of `steps` vectors each, a pass at a time: the next pass over a line
-// must wait for a merge across lanes and a division, and meanwhile there are the other lines.
+// The same for any `count` lines of `steps` vectors each, a pass at a time: the next pass over a
+// line must wait for a merge across lanes and a division, and meanwhile there are the other lines.
 // `line(i)` gives a slice and its slots.
 template <class Op, class Line, class Io>
 NORMOPS_INLINE void run_batch(const Op& op, int64_t count, [[maybe_unused]] int64_t steps,

@@ -12,15 +12,15 @@ struct PlainLanes {
   static constexpr int rows_per_step() { return kWidth<V>; }
   static constexpr int step_elements() { return kWidth<V>; }
 
-  // Merges all lanes, into all of them.
-  template <class State, int kDistance = kWidth<V> / 2>
+  // Merges all lanes, into all of them. Those nearer than kDistance have been merged already.
+  template <class State, int kDistance = 1>
   static NORMOPS_INLINE State merge_rows(State state) {
-    if constexpr (kDistance == 0) {
+    if constexpr (kDistance == kWidth<V>) {
       return state;
     } else {
       const State partner = fieldwise<V>(
           state, state, [](V x, V) NORMOPS_BODY { return shuffle<Butterfly<kDistance>>(x, x); });
-      return merge_rows<State, kDistance / 2>(merge(state, partner));
+      return merge_rows<State, 2 * kDistance>(merge(state, partner));
     }
   }
 };
@@ -92,6 +92,11 @@ struct RowSlice {
   // `absorb(state, position)` returns the state with one more vector in it.
   template <class State, class Absorb>
   NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
+    return lanes.merge_rows(reduce_by_lane(empty, absorb));
+  }
+
+  template <class State, class Absorb>
+  NORMOPS_INLINE State reduce_by_lane(State empty, const Absorb& absorb) const {
     const int64_t stride = lanes.step_elements();
     const int64_t last_full = end() - kWidth<V>;
     constexpr int64_t kAhead = 2048;
@@ -129,7 +134,7 @@ struct RowSlice {
         break;
       }
     }
-    return lanes.merge_rows(a);
+    return a;
   }
 
   template <class Visit>

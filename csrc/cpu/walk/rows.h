@@ -13,16 +13,25 @@ void walk_whole_rows(const Geometry geometry, Io io, const Op& op, const Lanes& 
   using V = typename Io::V;
   const int64_t row_elements = geometry.reduced * geometry.inner;
   const int64_t steps = divide_up(geometry.reduced, lanes.rows_per_step());
-  const auto batch = larger<int64_t>(1, smaller<int64_t>(kBatchLines, kMapSteps / 2 / steps));
+  constexpr bool kIsPlain = RowSlice<V, Lanes>::kIsPlain;
+  constexpr int64_t kCachedSteps =
+      std::min<int64_t>(8192 / (kWidth<V> * sizeof(*io.source)), most_whole_steps<Op, Io>());
+  const auto batch = std::clamp<int64_t>(kCachedSteps / steps, 1,
+                                         kIsPlain ? RowBatch<V>::kMostLines : kBatchLines);
   io.ahead = prefetch_distance(row_elements);
   parallel_for(geometry.outer, row_elements, [&](int64_t begin, int64_t end) {
     for (int64_t first = begin; first < end; first += batch) {
-      const auto line = [&](int64_t i) NORMOPS_BODY {
-        const int64_t row = first + i;
-        return std::pair{RowSlice<V, Lanes>{lanes, row * row_elements, 0, geometry.reduced},
-                         Slots{row * geometry.inner, 1, lanes.inner()}};
-      };
-      run_batch(op, smaller(batch, end - first), steps, line, Io{io});
+      const auto count = static_cast<int>(smaller(batch, end - first));
+      if constexpr (kIsPlain) {
+        map_rows(op, RowBatch<V>{first * row_elements, row_elements, row_elements, count}, Io{io});
+      } else {
+        const auto line = [&](int64_t i) NORMOPS_BODY {
+          const int64_t row = first + i;
+          return std::pair{RowSlice<V, Lanes>{lanes, row * row_elements, 0, geometry.reduced},
+                           Slots{row * geometry.inner, 1, lanes.inner()}};
+        };
+        run_batch(op, count, steps, line, Io{io});
+      }
     }
   });
 }

@@ -1,0 +1,123 @@
+// A few contiguous rows as one slice. Lanes run along each row in turn, and `reduce` then leaves
+// row i's state in lane i.
+//
+// Alone, a short row spends most of its time waiting for the merge across its lanes, and then for a
+// division or a logarithm. A batch shares those.
+#pragma once
+
+#include <algorithm>
+
+#include "core/geometry.h"
+#include "cpu/walk/row_slice.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+
+template <class V>
+struct BatchPosition : Position {
+  int line;
+  int64_t steps_before;  // in the earlier lines
+};
+
+// Spreads one line's lane over all, in a vector or a struct of nothing but vectors.
+template <class V, class Fields>
+NORMOPS_INLINE Fields spread_lane(const Fields& fields, int line) {
+  return fieldwise<V>(fields, fields,
+                      [&](V x, V) NORMOPS_BODY { return permute(x, splat_index<V>(line)); });
+}
+
+template <class V>
+NORMOPS_INLINE V of_line(V by_line, const BatchPosition<V>& at) {
+  return spread_lane<V>(by_line, at.line);
+}
+
+// Where there is a vector for each step, the lines follow each other.
+template <class V>
+NORMOPS_INLINE V* of_line(V* by_step, const BatchPosition<V>& at) {
+  return by_step + at.steps_before;
+}
+
+template <class V>
+struct RowBatch {
+  static constexpr int kMostLines = std::min(8, kWidth<V>);
+
+  int64_t offset, stride;
+  int64_t length;
+  int lines;
+  bool prefetches = false;
+
+  static NORMOPS_INLINE bool all(IndexOf<V> condition) { return all_lanes(condition); }
+
+  NORMOPS_INLINE int64_t steps() const { return divide_up(length, kWidth<V>); }
+  NORMOPS_INLINE RowBatch prefetching() const { return {offset, stride, length, lines, true}; }
+
+  NORMOPS_INLINE RowBatch part(int64_t begin, int64_t most) const {
+    return {offset + begin, stride, smaller(most, length - begin), lines};
+  }
+
+  NORMOPS_INLINE RowSlice<V> row(int line) const {
+    return {{}, offset + line * stride, 0, length, prefetches};
+  }
+
+  template <class Visit>
+  NORMOPS_INLINE void for_each_line(const Visit& visit) const {
+    if (lines < 1) {
+      __builtin_unreachable();
+    }
+#pragma GCC unroll 1
+    for (int line = 0; line < lines; ++line) {
+      visit(line);
+    }
+  }
+
+  template <class State, class Absorb>
+  NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
+    States<State> states;
+    for_each_line([&](int line) NORMOPS_BODY {
+      const auto absorb_in_line = [&](State state, Position at) NORMOPS_BODY {
+        return absorb(state, BatchPosition<V>{at, line, line * steps()});
+      };
+      states.set(line, row(line).reduce_by_lane(empty, absorb_in_line));
+    });
+    if (lines == 1) {
+      return PlainLanes<V>::merge_rows(states.get(0));
+    }
+    return PlainLanes<V>::template merge_rows<State, kMostLines>(merged<kMostLines>(states, 0));
+  }
+
+ private:
+  // By field. GCC copies a whole struct in 16-byte pieces, and a load that spans two must wait.
+  template <class State>
+  struct States {
+    static constexpr int kFields = sizeof(State) / sizeof(V);
+    V fields[kFields][kMostLines];
+
+    NORMOPS_INLINE void set(int line, const State& state) {
+      const auto own = reinterpret<std::array<V, kFields>>(state);
+      unrolled<kFields>([&](int field) NORMOPS_BODY { fields[field][line] = own[field]; });
+    }
+    NORMOPS_INLINE State get(int line) const {
+      return reinterpret<State>(
+          array_of<kFields>([&](int field) NORMOPS_BODY { return fields[field][line]; }));
+    }
+  };
+
+  // Merges each block of kCount lanes into its lane i, for line `first + i`. Lanes pair up as in
+  // merge_rows, so a row has the same bits in any batch. The last line stands in for absent ones.
+  template <int kCount, class State>
+  NORMOPS_INLINE State merged(const States<State>& states, int first) const {
+    if constexpr (kCount == 1) {
+      return states.get(std::min(first, lines - 1));
+    } else {
+      constexpr int kHalf = kCount / 2;
+      const State a = merged<kHalf>(states, first);
+      const State b = merged<kHalf>(states, first + kHalf);
+      return merge(
+          fieldwise<V>(a, b,
+                       [](V x, V y) NORMOPS_BODY { return shuffle<SwapBlocks<kHalf, 0>>(x, y); }),
+          fieldwise<V>(a, b,
+                       [](V x, V y) NORMOPS_BODY { return shuffle<SwapBlocks<kHalf, 1>>(x, y); }));
+    }
+  }
+};
+
+}  // namespace normops::cpu::NORMOPS_ISA

@@ -1,0 +1,98 @@
+// Writing a slice in a pass of its own, which is free to choose its steps.
+#pragma once
+
+#include "cpu/walk/buffers.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+
+// A fresh result is seldom in cache. Then prefetching this far saves a quarter, and 256 less.
+inline constexpr int64_t kResultAhead = 1024;
+
+// From this length on, a row is worth a partial step that aligns the stores after it.
+template <class V>
+inline constexpr int64_t kLeastAligned = 64 * kWidth<V>;
+
+template <class V, int kSteps>
+NORMOPS_INLINE std::array<Position, kSteps> run_from(int64_t offset) {
+  return array_of<kSteps>(
+      [&](int i) NORMOPS_BODY { return Position{offset + i * kWidth<V>, kWidth<V>, 0}; });
+}
+
+// Writes value(position) all over a slice. Positions need not be the slice's own steps.
+template <class Slice, class Io, class Value>
+NORMOPS_INLINE void write_slice(const Slice& slice, const Io& io, const Value& value) {
+  io.write_steps(slice, value);
+}
+
+template <class V, class Io, class Value>
+NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Value& value) {
+  const int skew = lanes_past_alignment(io.result + slice.offset);
+  const bool aligns = slice.rows >= kLeastAligned<V>;
+  const bool ragged = skew != 0 || slice.rows % (2 * kWidth<V>) != 0;
+  const bool streamed = io.streams && (!ragged || (aligns && !Io::kStreamsPoorly));
+  const int64_t end = slice.end();
+  int64_t next = slice.offset;
+  int64_t stop = aligns && skew != 0 ? next + kWidth<V> - skew : next;
+  const auto write_runs = [&](auto steps) NORMOPS_BODY {
+    constexpr int64_t kRun = steps.value * kWidth<V>;
+#pragma GCC unroll 1
+    for (; next + kRun <= end; next += kRun) {
+      if (streamed) {
+        io.prefetch_inputs(next + io.ahead, kRun);  // streaming leaves the read path idle
+      } else {
+        prefetch_lines(io.result, next + kResultAhead, kRun);
+      }
+      io.write_run(run_from<V, steps.value>(next), value, streamed);
+    }
+  };
+  // Two rounds of single steps, around the runs, share one copy of the code.
+  for (;; stop = end) {
+#pragma GCC unroll 1
+    while (next < stop) {
+      const Position at{next, lanes_for<V>(stop - next), 0};
+      io.write_run(std::array{at}, value, /*streamed=*/false);
+      next += at.lanes;
+    }
+    if (next == end) {
+      return;
+    }
+    if constexpr (kRunSteps<V> > 2) {
+      write_runs(std::integral_constant<int, kRunSteps<V>>{});
+    }
+    write_runs(std::integral_constant<int, 2>{});
+  }
+}
+
+// The same for a `value` of a few instructions, beside which the choices above would take a quarter
+// of a short row's time.
+template <class Slice, class Io, class Value>
+NORMOPS_INLINE void write_cheap_slice(const Slice& slice, const Io& io, const Value& value) {
+  using V = typename Io::V;
+  if constexpr (std::is_same_v<Slice, RowSlice<V>> && kIsFloat32<V>) {
+    if (slice.rows < kLeastAligned<V> && !io.streams) {
+      int64_t next = slice.offset;
+      const auto write_run = [&](auto steps) NORMOPS_BODY {
+        prefetch_lines(io.result, next + kResultAhead, steps.value * kWidth<V>);
+        io.write_run(run_from<V, steps.value>(next), value, /*streamed=*/false);
+        next += steps.value * kWidth<V>;
+      };
+#pragma GCC unroll 1
+      for (int64_t runs = slice.rows / (4 * kWidth<V>); runs > 0; --runs) {
+        write_run(std::integral_constant<int, 4>{});
+      }
+      if ((slice.rows & 2 * kWidth<V>) != 0) {
+        write_run(std::integral_constant<int, 2>{});
+      }
+      if ((slice.rows & kWidth<V>) != 0) {
+        write_run(std::integral_constant<int, 1>{});
+      }
+      if (const int lanes = partial_lanes<V>(slice.rows); lanes != 0) {
+        io.write_run(std::array{Position{next, lanes, 0}}, value, /*streamed=*/false);
+      }
+      return;
+    }
+  }
+  write_slice(slice, io, value);
+}
+
+}  // namespace normops::cpu::NORMOPS_ISA
