@@ -63,10 +63,12 @@ def test_a_result_too_large_for_the_cache_equals_its_parts(name, sample, layout,
         assert torch.equal(result, torch.cat(pieces))
 
 
+@pytest.mark.parametrize("length", [256, 9008])
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
-def test_streamed_rows_are_not_spoiled_by_their_neighbours(name):
-    """Each is written while the next is computed. 16-bit rows are widened on the way."""
-    rows = torch.randn(7, 256, dtype=torch.bfloat16)
+def test_streamed_rows_are_not_spoiled_by_their_neighbours(name, length):
+    """A short one is written while the next is computed. 16-bit rows are widened on the way."""
+    rows = torch.randn(7, length, dtype=torch.bfloat16)
+    rows[2, : length // 2] = -math.inf
     rows[1, 3], rows[3, 200], rows[5] = math.nan, math.inf, -math.inf
     rows[6, 9], rows[6, 100] = math.inf, math.nan
     repeats = math.ceil(0.3 * last_level_cache_bytes() / rows.nbytes)

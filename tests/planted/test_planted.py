@@ -37,8 +37,8 @@ BUGS = {
     ),
     "the rows of a batch are all shifted by the first one's maximum": Bug(
         "cpu/walk/row_batch.h",
-        "spread_lane<V>(by_line, at.line)",
-        "spread_lane<V>(by_line, 0 * at.line)",
+        "spread_lane<V>(value, at.line)",
+        "spread_lane<V>(value, 0 * at.line)",
         "cpu/kernels/softmax.cpp",
         "tests/test_determinism.py",
     ),
@@ -72,8 +72,8 @@ BUGS = {
     ),
     "the variance comes from raw sums": Bug(
         "cpu/kernels/group_norm.cpp",
-        "SumPair<double> totals[kBatchGroups]{};",
-        "SumPair<double> totals[kBatchGroups]{}; pivots = V{};",
+        "SumPair<double> totals[kBatchLines]{};",
+        "SumPair<double> totals[kBatchLines]{}; pivots = V{};",
         "cpu/kernels/group_norm.cpp",
         "tests/test_properties.py::test_group_norm",
     ),

@@ -17,8 +17,9 @@
 
 namespace normops {
 
-// How `absorb` reads what an earlier `reduce` gave. A slice whose lanes run along one line at a
-// time, but that leaves a different line's state in each, overloads this for its positions.
+// How `absorb` must read what an earlier `reduce` gave, with `at` of its own type (auto). A slice
+// whose lanes run along one line at a time, but that leaves a different line's state in each,
+// overloads this for its positions.
 template <class Value, class Position>
 NORMOPS_INLINE Value of_line(Value value, const Position& /*at*/) {
   return value;
@@ -34,8 +35,8 @@ struct MapOp {
   static constexpr bool kSurveys = false;
   // Set by an op with `map_whole(slice, io)`, a shortcut for a line that is a single slice.
   // It must also offer the three passes of that apart: `survey`, `keep` and `write_kept`, whose one
-  // step is `apply_kept`. For a longer line, `fold_keeping` hands over values that `scale_of_kept`
-  // later turns into results.
+  // step is `apply_kept`. For a part of a longer line, `fold_keeping` hands over values, and the
+  // `scale` of `factors_of_part` turns them into what `apply` would give with those factors.
   static constexpr bool kHasShortcut = false;
 };
 

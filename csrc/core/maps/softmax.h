@@ -38,8 +38,8 @@ struct Softmax : ShiftedByMaximum {
     return {maximum, sum_powers(slice, io, finite_shift(maximum), put) - 1};
   }
 
-  NORMOPS_KERNEL_CODE V scale_of_kept(Factors line, State part) const {
-    return exp_nonpositive(part.maximum - line.maximum) * line.scale;
+  NORMOPS_KERNEL_CODE Factors factors_of_part(Factors line, State part) const {
+    return {finite_shift(part.maximum), exp_nonpositive(part.maximum - line.maximum) * line.scale};
   }
 
   NORMOPS_KERNEL_CODE Factors finish(State state) const { return {state.maximum, 1 / state.sum()}; }

@@ -8,7 +8,7 @@
 
 #include "core/kernels.h"
 #include "cpu/runtime.h"
-#include "cpu/simd/memory.h"
+#include "cpu/walk/slice.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
@@ -27,12 +27,11 @@ class RowExtrema {
     const int64_t chunks = divide_up(length_, kChunk);
     if (chunks == 1) {
       // A search waits for the merge across its row's lanes, and meanwhile there are other rows.
-      constexpr int64_t kBatchRows = 8;
-      const int64_t batch = std::clamp<int64_t>(kBatchRows * kBlock / length_, 1, kBatchRows);
+      const int64_t batch = std::clamp<int64_t>(kBatchLines * kBlock / length_, 1, kBatchLines);
       return parallel_for(rows_, length_, [&](int64_t begin, int64_t end) {
         for (int64_t first = begin; first < end; first += batch) {
           const int64_t count = smaller(batch, end - first);
-          Leaders leaders[kBatchRows];
+          Leaders leaders[kBatchLines];
           for (int64_t i = 0; i < count; ++i) {
             leaders[i] = scan(first + i, 0, length_);
           }
@@ -145,6 +144,11 @@ class RowExtrema {
     }
   };
 
+  // A short remainder joins the block before it, and saves a merge.
+  static NORMOPS_INLINE int64_t block_end(int64_t block, int64_t end) {
+    return end - block < kBlock + kBlock / 2 ? end : block + kBlock;
+  }
+
   // The last vector of a block may overlap the one before, which changes no result.
   NORMOPS_INLINE Leaders scan_block(const T* row, int64_t first, int64_t end) const {
     constexpr int64_t kAheadBytes = 4096;
@@ -168,8 +172,8 @@ class RowExtrema {
   NORMOPS_INLINE Leaders scan(int64_t row, int64_t first, int64_t end) const {
     const Leader nobody{~kMagnitude, first};
     Leaders leaders{nobody, nobody};
-    for (int64_t block = first; block < end; block += kBlock) {
-      leaders.challenge(scan_block(input_ + row * length_, block, smaller(block + kBlock, end)));
+    for (int64_t block = first; block < end; block = block_end(block, end)) {
+      leaders.challenge(scan_block(input_ + row * length_, block, block_end(block, end)));
     }
     return leaders;
   }
@@ -185,7 +189,7 @@ class RowExtrema {
     const Word compared = size == 0 || size == kNan ? kMagnitude : kMagnitude | kSign;
     const Word least = size == kNan ? kInfinity + 1 : bits & compared;
     const Word span = size == kNan ? kMagnitude - least : 0;
-    const int64_t end = smaller(block + kBlock, length_);
+    const int64_t end = block_end(block, length_);
     const int64_t first = smaller(block, end - kLanes);
     // Counted back from the last element, so that the earliest is the highest.
     const Keys last_vector =

@@ -42,7 +42,6 @@ class GroupNorm {
   using S = Compute<T>;
   using V = Vector<S>;
   static constexpr int64_t kSliceElements = GroupTiling<T>::kSliceElements;
-  static constexpr int kBatchGroups = RowBatch<V>::kMostLines;
   // With one, a chunk's pivot, divisions and calls took 15% of the time.
   static constexpr int64_t kChunkSlices = 4;
 
@@ -62,8 +61,8 @@ class GroupNorm {
   void measure_groups(const GroupChunk& chunk, Moments<double>* groups) const {
     const int64_t count = tiling_.unit_groups();
     const int64_t length = chunk.channels * chunk.pixels / count;
-    for (int64_t first = 0; first < count; first += kBatchGroups) {
-      const auto lines = static_cast<int>(smaller<int64_t>(kBatchGroups, count - first));
+    for (int64_t first = 0; first < count; first += RowBatch<V>::kMostLines) {
+      const auto lines = static_cast<int>(smaller<int64_t>(RowBatch<V>::kMostLines, count - first));
       measure_batch({chunk.offset + first * length, length, length, lines}, groups + first);
     }
   }
@@ -74,7 +73,7 @@ class GroupNorm {
     const RowBatch<V> leading = batch.part(0, 4 * kWidth<V>);
     V pivots = sum_of(leading, io_) * (1 / static_cast<S>(leading.length));
     for (int attempt = 0; attempt < 2; ++attempt) {
-      SumPair<double> totals[kBatchGroups]{};
+      SumPair<double> totals[kBatchLines]{};
       for (int64_t begin = 0; begin < batch.length; begin += kSliceElements) {
         const auto sums = sum_slice(pivots, batch, begin);
         batch.for_each_line([&](int line) NORMOPS_BODY {
@@ -99,7 +98,8 @@ class GroupNorm {
   // Inside the loops above, GCC keeps a running sum on the stack, and the pass takes twice as long.
   __attribute__((noinline)) SumPair<V> sum_slice(V pivots, const RowBatch<V>& batch,
                                                  int64_t begin) const {
-    return sums_around(pivots, batch.part(begin, kSliceElements).prefetching(), Buffers<T>{io_});
+    return sums_around(pivots, batch.part(begin, kSliceElements).prefetching(),
+                       GroupBuffers<T>{io_});
   }
 
   // Whether the variance lost at most two bits to cancellation, given the sum that was rounded.
@@ -107,7 +107,7 @@ class GroupNorm {
     return std::isfinite(squares) && squares <= 4 * moments.count * moments.variance;
   }
 
-  // The same, with a pivot for each channel.
+  // As measure_batch does, with a pivot for each channel.
   void measure_interleaved_groups(const GroupChunk& chunk, Moments<double>* groups) const {
     const Scratch scratch(3 * chunk.channels * sizeof(S));
     S* pivots = scratch.as<S>();
@@ -122,7 +122,7 @@ class GroupNorm {
         leading, [&](const auto& slice, const auto& channels)
                      NORMOPS_BODY { channels.add_to(pivots, sum_of(slice, io_) * share); });
     for (int attempt = 0; attempt < 2; ++attempt) {
-      const Buffers<T> io = io_;
+      const GroupBuffers<T> io = io_;
       tiling_.for_each_interleaved_slice(
           chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
             const SumPair<V> around = sums_around(channels.read(pivots), slice, io);
@@ -187,7 +187,7 @@ class GroupNorm {
   void normalize(int64_t unit, int64_t index, void* workspace) const {
     const GroupChunk chunk = tiling_.chunk(unit, index);
     const ChannelNorms<S> norms = norms_of(unit, workspace);
-    const Buffers<T> io = io_;
+    const GroupBuffers<T> io = io_;
     // Wide elements and no activation make this a copy, which is 8% quicker with fewer streams.
     constexpr bool kIsCopy = kActivation == Activation::None && sizeof(T) > 2;
     constexpr int64_t kRows = kIsCopy ? kColumnRows / 2 : kColumnRows;
@@ -201,7 +201,7 @@ class GroupNorm {
   GroupGeometry geometry_;
   GroupTiling<T> tiling_;
   AffineParameters<S> parameters_;
-  Buffers<T> io_;
+  GroupBuffers<T> io_;
 };
 
 }  // namespace

@@ -82,7 +82,7 @@ class GroupNormBackward {
 
   template <Activation kActivation>
   void sum_channels(int64_t unit, int64_t index, void* workspace) const {
-    const Buffers<T> io = io_;
+    const GroupBuffers<T> io = io_;
     const GroupChunk chunk = tiling_.chunk(unit, index);
     const ChannelNorms<S> norms = norms_of(unit, workspace);
     S* g = band_sums(workspace, chunk.band);
@@ -132,7 +132,7 @@ class GroupNormBackward {
 
   template <Activation kActivation>
   void write_grad_input(int64_t unit, int64_t index, void* workspace) const {
-    const Buffers<T> io = io_;
+    const GroupBuffers<T> io = io_;
     const ChannelNorms<S> norms = norms_of(unit, workspace);
     const S* slopes = row(workspace, kSlope);
     const S* offsets = row(workspace, kOffset);
@@ -149,7 +149,7 @@ class GroupNormBackward {
   GroupGeometry geometry_;
   GroupTiling<T> tiling_;
   AffineParameters<S> parameters_;
-  Buffers<T> io_;
+  GroupBuffers<T> io_;
 };
 
 void write_parameter_grad(ChannelVector<void> grad, int64_t channels, const ChannelTotals* totals,

@@ -10,6 +10,9 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
+template <class T>
+using GroupBuffers = Buffers<T, T, Rounding::NativeFirst>;
+
 struct GroupChunk {
   int64_t offset;
   int64_t first_channel, channels;  // within the unit
@@ -92,8 +95,8 @@ class GroupTiling {
            (geometry_.pixels == 1 && geometry_.group_elements() <= kSliceElements);
   }
 
-  Buffers<T> buffers(const GroupNormProblem& problem, const void* grad, void* result) const {
-    auto io = Buffers<T>::from({{1, geometry_.elements(), 1}, problem.input, grad, result});
+  GroupBuffers<T> buffers(const GroupNormProblem& problem, const void* grad, void* result) const {
+    auto io = GroupBuffers<T>::from({{1, geometry_.elements(), 1}, problem.input, grad, result});
     io.ahead = prefetch_distance(unit_channels_ * geometry_.pixels,
                                  /*has_time=*/problem.activation != Activation::None);
     return io;
@@ -138,7 +141,7 @@ class GroupTiling {
 
   // Writes io's result all over the chunk. value_for(channels) gives the function of a position.
   template <Activation kActivation, int64_t kRows, class ValueFor>
-  NORMOPS_INLINE void write(const GroupChunk chunk, const Buffers<T>& io,
+  NORMOPS_INLINE void write(const GroupChunk chunk, const GroupBuffers<T>& io,
                             const ValueFor& value_for) const {
     constexpr bool kIsCheap = kActivation == Activation::None;
     const auto visit = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
@@ -148,14 +151,14 @@ class GroupTiling {
         write_slice(slice, io, value_for(channels));
       }
     };
-    if constexpr (kIsCheap && Buffers<T>::kStreamsRowByRow) {
+    if constexpr (kIsCheap && GroupBuffers<T>::kStreamsRowByRow) {
       if (io.streams_row_by_row(pixel_stride_)) {
         return for_each_column<1>(chunk, visit);
       }
     }
     // A copy of whole cache lines is about 10% quicker with two streams. That needs enough strips
     // to pay for a band, and few enough for their parameters to stay in the L1 cache.
-    if constexpr (kIsCheap && Buffers<T>::kStoresPerLine == 1) {
+    if constexpr (kIsCheap && GroupBuffers<T>::kStoresPerLine == 1) {
       if (pixel_stride_ >= 8 * kWidth<V> && pixel_stride_ <= 64 * kWidth<V>) {
         return for_each_column<2>(chunk, visit);
       }

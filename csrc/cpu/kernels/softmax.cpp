@@ -8,8 +8,7 @@ namespace normops::cpu::NORMOPS_ISA {
 void softmax(const SoftmaxArgs& args) {
   with_softmax_dtypes(args, [&](auto input, auto output) {
     using V = VectorFor<decltype(input)>;
-    // Zeros come from masks.
-    const auto io = Buffers<decltype(input), decltype(output), Zeros::Common>::from(args.buffers);
+    const auto io = Buffers<decltype(input), decltype(output)>::from(args.buffers);
     if (args.logarithmic) {
       // Every merge across lanes and every logarithm weighs more, the wider the vectors.
       walk<std::max(kUsuallyTransposed, 7 * kWidth<V>)>(args.buffers.geometry, io, LogSoftmax<V>{});

@@ -157,17 +157,18 @@ NORMOPS_INLINE Stored<T> narrow(VectorFor<T> x) {
   }
 }
 
-// With bfloat16's own rounding, a run that holds a zero or an infinity is rounded twice.
-enum class Zeros : uint8_t { Rare, Common };
+// Trying the CPU's own rounding of bfloat16 first pays only where results are seldom zero or
+// infinite, since a run that holds one is converted again.
+enum class Rounding : uint8_t { Software, NativeFirst };
 
-template <class T, Zeros kZeros, size_t kCount>
+template <class T, Rounding kRounding, size_t kCount>
 NORMOPS_INLINE std::array<Stored<T>, kCount> narrow_each(
     const std::array<VectorFor<T>, kCount>& x) {
   std::array<Stored<T>, kCount> stored;
 #ifdef __AVX2__
   if constexpr (std::is_same_v<T, BFloat16> && kCount % 2 == 0) {
 #ifdef __AVX512F__
-    if (kZeros == Zeros::Rare && narrow_bfloat16_natively(x, stored)) {
+    if (kRounding == Rounding::NativeFirst && narrow_bfloat16_natively(x, stored)) {
       return stored;
     }
 #endif

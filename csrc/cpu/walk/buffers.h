@@ -26,7 +26,7 @@ NORMOPS_INLINE void prefetch_lines(const T* buffer, int64_t offset, int64_t coun
   }
 }
 
-template <class Source, class Result = Source, Zeros kZeros = Zeros::Rare>
+template <class Source, class Result = Source, Rounding kRounding = Rounding::Software>
 struct Buffers {
   using V = VectorFor<Source>;
 
@@ -87,7 +87,7 @@ struct Buffers {
     if (run[0].next.wanted && !streamed) {
       unrolled<kCount>([&](int i) NORMOPS_BODY { look_ahead(result, run[i]); });
     }
-    const auto stored = narrow_each<Result, kZeros>(
+    const auto stored = narrow_each<Result, kRounding>(
         array_of<kCount>([&](int i) NORMOPS_BODY { return value(run[i]); }));
     if (streamed) {
       unrolled<kCount>([&](int i) NORMOPS_BODY { stream(result + run[i].offset, stored[i]); });

@@ -74,11 +74,9 @@ NORMOPS_INLINE void map_rows(const Op& op, const RowBatch<V> batch, const Io& io
   }
 }
 
-inline constexpr int kBatchLines = 8;
-
-// The same for any `count` lines of `steps` vectors each, a pass at a time: the next pass over a
-// line must wait for a merge across lanes and a division, and meanwhile there are the other lines.
-// `line(i)` gives a slice and its slots.
+// The same for up to kBatchLines lines of `steps` vectors each, a pass at a time: the next pass
+// over a line must wait for a merge across lanes and a division, and meanwhile there are the other
+// lines. `line(i)` gives a slice and its slots.
 template <class Op, class Line, class Io>
 NORMOPS_INLINE void run_batch(const Op& op, int64_t count, [[maybe_unused]] int64_t steps,
                               const Line& line, const Io& io) {

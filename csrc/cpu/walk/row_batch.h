@@ -25,20 +25,19 @@ NORMOPS_INLINE Fields spread_lane(const Fields& fields, int line) {
                       [&](V x, V) NORMOPS_BODY { return permute(x, splat_index<V>(line)); });
 }
 
-template <class V>
-NORMOPS_INLINE V of_line(V by_line, const BatchPosition<V>& at) {
-  return spread_lane<V>(by_line, at.line);
-}
-
-// Where there is a vector for each step, the lines follow each other.
-template <class V>
-NORMOPS_INLINE V* of_line(V* by_step, const BatchPosition<V>& at) {
-  return by_step + at.steps_before;
+// A pointer is to a vector for each step, where the lines follow each other.
+template <class Value, class V>
+NORMOPS_INLINE Value of_line(Value value, const BatchPosition<V>& at) {
+  if constexpr (std::is_pointer_v<Value>) {
+    return value + at.steps_before;
+  } else {
+    return spread_lane<V>(value, at.line);
+  }
 }
 
 template <class V>
 struct RowBatch {
-  static constexpr int kMostLines = std::min(8, kWidth<V>);
+  static constexpr int kMostLines = std::min(kBatchLines, kWidth<V>);
 
   int64_t offset, stride;
   int64_t length;

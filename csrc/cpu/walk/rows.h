@@ -14,8 +14,9 @@ void walk_whole_rows(const Geometry geometry, Io io, const Op& op, const Lanes& 
   const int64_t row_elements = geometry.reduced * geometry.inner;
   const int64_t steps = divide_up(geometry.reduced, lanes.rows_per_step());
   constexpr bool kIsPlain = RowSlice<V, Lanes>::kIsPlain;
+  constexpr int64_t kBatchBytes = 8192;
   constexpr int64_t kCachedSteps =
-      std::min<int64_t>(8192 / (kWidth<V> * sizeof(*io.source)), most_whole_steps<Op, Io>());
+      std::min<int64_t>(kBatchBytes / (kWidth<V> * sizeof(*io.source)), most_whole_steps<Op, Io>());
   const auto batch = std::clamp<int64_t>(kCachedSteps / steps, 1,
                                          kIsPlain ? RowBatch<V>::kMostLines : kBatchLines);
   io.ahead = prefetch_distance(row_elements);
@@ -78,44 +79,50 @@ void walk_chunked_rows(const Rows rows, Io io, const Op& op) {
              {nullptr, fold, finish, Op::kMaps ? ChunkPhase(apply) : nullptr});
 }
 
-// The same for an op with a shortcut, whose values wait in the result to be scaled.
+// The same for an op with a shortcut, whose values can wait in the result to be scaled. Without
+// `keeps` they are computed again, to the same bits, so that choice may depend on the batch.
 template <class Op, class Io, class Rows>
-void walk_kept_rows(const Rows rows, Io io, const Op& op) {
+void walk_kept_rows(const Rows rows, Io io, const Op& op, bool keeps) {
   using V = typename Io::V;
   using State = typename Op::State;
   const ChunkStates<Op> states(rows.chunks(), 1);
   const auto unmerged = [&](void* workspace) {
     return reinterpret_cast<State*>(static_cast<char*>(workspace) + states.bytes());
   };
+  Io later_io = io;
   io.ahead = kPrefetchElements;
+  later_io.ahead = prefetch_distance(rows.row_elements());
   const auto fold = [&](int64_t row, int64_t chunk, void* workspace) {
     const auto put = [result = io.result](Position at, V value) NORMOPS_BODY {
       prefetch(result, at.offset + kResultAhead);
       store(result + at.offset, value, at.lanes);
     };
     *states.of_chunk(workspace, chunk) = unmerged(workspace)[chunk] =
-        op.fold_keeping(rows.part(row, chunk), Io{io}, put);
+        keeps ? op.fold_keeping(rows.part(row, chunk), Io{io}, put)
+              : op.fold(rows.part(row, chunk).prefetching(), Io{io});
   };
   const auto finish = [&](int64_t row, void* workspace) {
     states.finish(op, workspace, [&](int64_t /*strip*/) { return rows.slots(row); });
   };
   const auto apply = [&](int64_t row, int64_t chunk, void* workspace) {
+    const auto factors = op.factors_of_part(*states.factors(workspace), unmerged(workspace)[chunk]);
+    if (!keeps) {
+      return apply_to_slice(op, factors, rows.part(row, chunk), Io{later_io});
+    }
     const Buffers<ScalarOf<V>> kept{io.result, nullptr, io.result};
-    const V scale = op.scale_of_kept(*states.factors(workspace), unmerged(workspace)[chunk]);
     write_slice(rows.part(row, chunk), kept,
-                [&](Position at) NORMOPS_BODY { return kept.source_at(at) * scale; });
+                [&](Position at) NORMOPS_BODY { return kept.source_at(at) * factors.scale; });
   };
   run_phases(rows.workload(states.bytes() + rows.chunks() * sizeof(State)),
              {nullptr, fold, finish, apply});
 }
 
 // Keeping takes a float32 result: 16 bits would round the values, and float64's bound has no room
-// for a second subtraction. It pays where an exponential costs more than a store, unlike AVX-512's.
+// for a second subtraction.
 template <class Op, class Io>
 constexpr bool can_keep_in_result() {
   if constexpr (Op::kMaps) {
-    return Op::kHasShortcut && sizeof(*Io::result) == sizeof(float) &&
-           !Lanes<typename Io::V>::kNativeScale;
+    return Op::kHasShortcut && sizeof(*Io::result) == sizeof(float);
   }
   return false;
 }
@@ -137,7 +144,9 @@ void walk_rows(const Geometry geometry, Io io, const Op& op, const Lanes& lanes)
   if constexpr (can_keep_in_result<Op, Io>() && kIsPlain) {
     constexpr int64_t kMostCached = 1 << 20;  // the kept values must not go out to memory
     if (geometry.reduced <= kMostCached) {
-      return walk_kept_rows(rows, io, op);
+      // They cannot stream, which costs more than AVX-512's exponential does.
+      const bool recomputes = io.streams && normops::Lanes<typename Io::V>::kNativeScale;
+      return walk_kept_rows(rows, io, op, /*keeps=*/!recomputes);
     }
   }
   walk_chunked_rows(rows, io, op);

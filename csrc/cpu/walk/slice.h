@@ -2,7 +2,7 @@
 //
 // All kinds have the same members. `reduce` leaves in each lane the state of the whole reduction
 // that the lane belongs to, so an op need not know whether lanes run along or across its rows.
-// `for_each_run` visits every position, in arrays of one or more.
+// `for_each_run` visits every position, in arrays of one or more. A RowBatch differs: see there.
 #pragma once
 
 #include <array>
@@ -28,6 +28,9 @@ struct Position {
 
 // Vectors in a map's slice: few enough for the L1 cache, and for float32 running sums.
 inline constexpr int64_t kMapSteps = 256;
+
+// Short lines that take each pass together, so that one's wait is filled with work on the others.
+inline constexpr int kBatchLines = 8;
 
 // Vectors that are computed together before any is stored. One exp after another fills the CPU's
 // scheduler with instructions that cannot start yet.

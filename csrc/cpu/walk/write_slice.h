@@ -63,8 +63,8 @@ NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Va
   }
 }
 
-// The same for a `value` of a few instructions, beside which the choices above would take a quarter
-// of a short row's time.
+// The same with a leaner loop for short rows, where the choices above take up to a quarter of the
+// time. Its copies of `value` cost compile time, which float64 and the activations are not worth.
 template <class Slice, class Io, class Value>
 NORMOPS_INLINE void write_cheap_slice(const Slice& slice, const Io& io, const Value& value) {
   using V = typename Io::V;
