@@ -147,25 +147,48 @@ class GroupNorm {
     const auto pixels = static_cast<double>(chunk.pixels);
     bool accurate = true;
     for (int64_t first = 0; first < chunk.channels; first += size, ++groups) {
-      double pivot = 0;
-      double rounded_squares = 0;
-      for (int64_t channel = first; channel < first + size; ++channel) {
-        pivot += pivots[channel];
-        rounded_squares += squares[channel];
-      }
-      pivot /= static_cast<double>(size);
-      double group_sum = 0;
-      double group_squares = rounded_squares;
-      for (int64_t channel = first; channel < first + size; ++channel) {
-        const double shift = pivots[channel] - pivot;
-        const double moved_sum = sums[channel] + pixels * shift;
-        group_sum += moved_sum;
-        group_squares += shift * (sums[channel] + moved_sum);
-      }
-      *groups = Moments<double>::around(pivot, pixels * size, group_sum, group_squares);
+      const auto [pivot_sum, rounded_squares] =
+          sum_channels(first, size, [&](const auto& read) NORMOPS_BODY {
+            return SumPair<decltype(read(pivots))>{read(pivots), read(squares)};
+          });
+      const double pivot = pivot_sum / static_cast<double>(size);
+      const auto [sum, added_squares] =
+          sum_channels(first, size, [&](const auto& read) NORMOPS_BODY {
+            const auto shift = read(pivots) - pivot;
+            const auto moved_sum = read(sums) + pixels * shift;
+            return SumPair<decltype(read(sums))>{moved_sum, shift * (read(sums) + moved_sum)};
+          });
+      *groups = Moments<double>::around(pivot, pixels * size, sum, rounded_squares + added_squares);
       accurate = accurate && is_accurate(*groups, rounded_squares);
     }
     return accurate;
+  }
+
+  // Sums terms(read) over some channels. read(per_channel) gives one channel's value, or a vector
+  // of them: one at a time, wide groups spent a quarter of the first pass here.
+  template <class Terms>
+  static NORMOPS_INLINE SumPair<double> sum_channels(int64_t channel, int64_t count,
+                                                     const Terms& terms) {
+    using Doubles = Vector<double>;
+    const int64_t end = channel + count;
+    const auto read_one = [&](const S* per_channel)
+                              NORMOPS_BODY { return double{per_channel[channel]}; };
+    const auto read_vector = [&](const S* per_channel) NORMOPS_BODY {
+      return from_lanes<Doubles>([&](int lane) { return read_one(per_channel + lane); });
+    };
+    SumPair<double> total{};
+    if (count >= 2 * kWidth<Doubles>) {
+      SumPair<Doubles> lanes{};
+      for (; channel + kWidth<Doubles> <= end; channel += kWidth<Doubles>) {
+        lanes = merge(lanes, terms(read_vector));
+      }
+      lanes = PlainLanes<Doubles>::merge_rows(lanes);
+      total = {lanes.first[0], lanes.second[0]};
+    }
+    for (; channel < end; ++channel) {
+      total = merge(total, terms(read_one));
+    }
+    return total;
   }
 
   void finish_unit(int64_t unit, void* workspace) const {
@@ -188,9 +211,9 @@ class GroupNorm {
     const GroupChunk chunk = tiling_.chunk(unit, index);
     const ChannelNorms<S> norms = norms_of(unit, workspace);
     const GroupBuffers<T> io = io_;
-    // Wide elements and no activation make this a copy, which is 8% quicker with fewer streams.
+    // Wide elements and no activation make this a copy, which needs room in the L1 cache.
     constexpr bool kIsCopy = kActivation == Activation::None && sizeof(T) > 2;
-    constexpr int64_t kRows = kIsCopy ? kColumnRows / 2 : kColumnRows;
+    constexpr int64_t kRows = kIsCopy ? kCrowdedRows : kColumnRows;
     tiling_.template write<kActivation, kRows>(chunk, io, [&](const auto& channels) NORMOPS_BODY {
       const auto norm = norms.template of<kActivation>(channels);
       return [&io, norm](Position at) NORMOPS_BODY { return norm.forward(io.source_at(at)); };
