@@ -39,7 +39,7 @@ class AffineParameters {
 // The backward pass's sums over a channel.
 using ChannelTotals = GradientSums<double>;
 
-// The same over a group, with each channel's times its weight.
+// The same over a group, with each channel's gradient times its weight.
 template <class S>
 NORMOPS_INLINE ChannelTotals weighted_totals(const ChannelTotals* totals, int64_t channels,
                                              const S* weights, int64_t weight_stride = 1) {

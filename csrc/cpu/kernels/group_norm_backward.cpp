@@ -94,6 +94,7 @@ class GroupNormBackward {
       const auto absorb = [&](GradientSums<V> sums, Position at) NORMOPS_BODY {
         return norm.accumulate(sums, io.source_at(at), io.grad_at(at));
       };
+      // sums.h goes unused, so that the compiler drops it from this loop.
       const auto sums = slice.prefetching().reduce(GradientSums<V>{}, absorb);
       channels.add_to(g, sums.g);
       channels.add_to(gh, sums.gh);

@@ -11,7 +11,7 @@ namespace normops::cpu::NORMOPS_ISA {
 
 // The most elements in a sample that is transposed.
 inline constexpr int64_t kShortSample = 192;
-// Up to this many, transposing costs less than one merge across lanes and a cheap finish.
+// Up to this many, transposing usually costs less than merging across lanes.
 inline constexpr int kUsuallyTransposed = 48;
 
 // A square costs the same however few of its lanes are filled, so the shortest samples are moved by

@@ -29,7 +29,10 @@ struct ColumnSlice {
   Lookahead next = {};  // for the first row
   int64_t next_stride = 0;
 
-  static NORMOPS_INLINE bool all(IndexOf<V> condition) { return all_lanes(condition); }
+  // Absent lanes read zeros, which must not send the others down an op's rare path.
+  NORMOPS_INLINE bool all(IndexOf<V> condition) const {
+    return all_lanes(kFullRows > 0 ? condition : condition | (lane_numbers<V>() >= lanes));
+  }
 
   NORMOPS_INLINE IndexOf<V> row_at(Position at) const { return splat_index<V>(at.step); }
 
@@ -94,9 +97,9 @@ NORMOPS_INLINE Strip strip_of(const Tile& tile, int64_t index) {
 // Covers a tile with column slices, band by band so that memory is read in long runs, calling
 // visit(slice, the strip's index).
 //
-// Hardware prefetchers lose track between bands, so each fetches the next: twice as fast when the
-// data comes from main memory. A contiguous band is fetched in address order. Otherwise the aim is
-// a little to the side, so as not to fight the current band for a cache set: 15% faster.
+// Hardware prefetchers lose track between bands, so each fetches a later one: twice as fast when
+// the data comes from main memory. A contiguous band is fetched in address order. Otherwise the aim
+// is a little to the side, so as not to fight the current band for a cache set: 15% faster.
 template <class V, LastStrip kLast, int64_t kRows = kColumnRows, class Visit>
 NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
   constexpr int64_t kLanes = kWidth<V>;
