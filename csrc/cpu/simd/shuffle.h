@@ -145,16 +145,20 @@ NORMOPS_INLINE void deinterleave(V (&vectors)[kCount]) {
   }
 }
 
-// Applies `combine` to the matching vectors of two structs that consist of nothing but vectors.
+// The size of a vector, or of a struct of nothing but vectors, in vectors.
+template <class State>
+inline constexpr int kFieldCount = sizeof(State) / NORMOPS_VECTOR_BYTES;
+
+// Applies `combine` to the matching vectors of two such structs.
 template <class V, class State, class Combine>
 NORMOPS_INLINE State fieldwise(const State& a, const State& b, const Combine& combine) {
   struct Fields {
-    V field[sizeof(State) / sizeof(V)];
+    V field[kFieldCount<State>];
   };
   auto result = reinterpret<Fields>(a);
   const auto other = reinterpret<Fields>(b);
 #pragma GCC unroll 8
-  for (size_t i = 0; i < sizeof(State) / sizeof(V); ++i) {
+  for (int i = 0; i < kFieldCount<State>; ++i) {
     result.field[i] = combine(result.field[i], other.field[i]);
   }
   return reinterpret<State>(result);

@@ -21,13 +21,18 @@ inline constexpr int64_t kReduceTileColumns = 2048;
 template <class Op, class Io>
 bool is_small_sample(const Geometry& geometry) {
   constexpr int64_t kMostRows = 64;  // in one running sum
+  constexpr int64_t kFewStrips = 6;
   const int64_t strips = divide_up(geometry.inner, kWidth<typename Io::V>);
-  bool is_small = strips <= (Op::kMaps || sizeof(typename Io::V) == kCacheLine ? 6 : 1);
-  if constexpr (Op::kMaps) {
-    is_small = Op::kHasShortcut ? strips * geometry.reduced <= 2 * kMapSteps
-                                : is_small && sizeof(*Io::result) > 2;
+  if (geometry.reduced > kMostRows) {
+    return false;
   }
-  return is_small && geometry.reduced <= kMostRows;
+  if constexpr (!Op::kMaps) {
+    return strips <= (sizeof(typename Io::V) == kCacheLine ? kFewStrips : 1);
+  } else if constexpr (Op::kHasShortcut) {
+    return strips * geometry.reduced <= 2 * kMapSteps;
+  } else {
+    return strips <= kFewStrips && sizeof(*Io::result) > 2;
+  }
 }
 
 // Each strip is one slice. With more rows than the hardware prefetcher follows, each must prefetch

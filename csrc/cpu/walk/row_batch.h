@@ -87,7 +87,7 @@ struct RowBatch {
   // By field. GCC copies a whole struct in 16-byte pieces, and a load that spans two must wait.
   template <class State>
   struct States {
-    static constexpr int kFields = sizeof(State) / sizeof(V);
+    static constexpr int kFields = kFieldCount<State>;
     V fields[kFields][kMostLines];
 
     NORMOPS_INLINE void set(int line, const State& state) {
