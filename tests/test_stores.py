@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from checks import assert_same_bits, with_gradients
-from support import SAMPLEWISE, channels_last, ops, shape_id
+from support import SAMPLEWISE, channels_last, ops, shape_id, threads
 
 pytestmark = pytest.mark.kernel
 
@@ -37,13 +37,18 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
     ("name", "sample", "layout"),
     [
         ("softmax", (512,), torch.clone),
+        ("softmax", (77,), torch.clone),
         ("softmax", (197,), torch.clone),
         ("softmax", (50257,), torch.clone),
         ("log_softmax", (208,), torch.clone),
+        ("log_softmax", (1023,), torch.clone),
         ("log_softmax", (20, 64), torch.clone),
         ("log_softmax", (200, 2048), torch.clone),
+        ("l2_normalize", (33,), torch.clone),
         ("l2_normalize", (1027,), torch.clone),
         ("l2_normalize", (20, 50), torch.clone),
+        ("group_norm", (48, 17), torch.clone),
+        ("group_norm", (600, 196), torch.clone),
         ("group_norm", (6, 1024), torch.clone),
         ("group_norm", (6, 1027), torch.clone),
         ("group_norm", (24, 100), channels_last),
@@ -54,7 +59,8 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
 def test_a_result_too_large_for_the_cache_equals_its_parts(name, sample, layout, dtype):
     samples = math.ceil(0.4 * last_level_cache_bytes() / (math.prod(sample) * dtype.itemsize))
     x, grad = (layout(torch.empty(samples, *sample, dtype=dtype).uniform_(-2, 2)) for _ in range(2))
-    whole = with_gradients(SAMPLEWISE[name], [x], grad)
+    with threads(3):  # whose shares meet within a cache line
+        whole = with_gradients(SAMPLEWISE[name], [x], grad)
     parts = [
         with_gradients(SAMPLEWISE[name], [x_part], grad_part)
         for x_part, grad_part in zip(x.chunk(4), grad.chunk(4), strict=True)
@@ -63,7 +69,7 @@ def test_a_result_too_large_for_the_cache_equals_its_parts(name, sample, layout,
         assert torch.equal(result, torch.cat(pieces))
 
 
-@pytest.mark.parametrize("length", [256, 9008])
+@pytest.mark.parametrize("length", [211, 256, 301, 9008])
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_streamed_rows_are_not_spoiled_by_their_neighbours(name, length):
     """A short one is written while the next is computed. 16-bit rows are widened on the way."""

@@ -42,6 +42,13 @@ BUGS = {
         "cpu/kernels/softmax.cpp",
         "tests/test_determinism.py",
     ),
+    "a streamed row begins with an element of the one before": Bug(
+        "cpu/walk/row_stream.h",
+        "lane_numbers<V>() < skew",
+        "lane_numbers<V>() <= skew",
+        "cpu/kernels/l2_normalize.cpp",
+        "tests/test_stores.py",
+    ),
     "the last of tied values wins": Bug(
         "core/states/maximum.h",
         "later <= earlier",

@@ -34,9 +34,10 @@ struct MapOp {
   // Set by an op whose `fold` is two passes that it also offers apart: `survey`, `fold_surveyed`.
   static constexpr bool kSurveys = false;
   // Set by an op with `map_whole(slice, io)`, a shortcut for a line that is a single slice.
-  // It must also offer the three passes of that apart: `survey`, `keep` and `write_kept`, whose one
-  // step is `apply_kept`. For a part of a longer line, `fold_keeping` hands over values, and the
-  // `scale` of `factors_of_part` turns them into what `apply` would give with those factors.
+  // It must also offer the three passes of that apart: `survey`, `keep` and `write_kept`, which
+  // multiplies what was kept by the scale that `keep` returned. For a part of a longer line,
+  // `fold_keeping` hands over values, and the `scale` of `factors_of_part` turns them into what
+  // `apply` would give with those factors.
   static constexpr bool kHasShortcut = false;
 };
 

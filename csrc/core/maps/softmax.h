@@ -67,12 +67,7 @@ struct Softmax : ShiftedByMaximum {
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE void write_kept(const Slice& slice, const Io& io, V scale,
                                       const V* powers) const {
-    io.write_steps(slice, [&](auto at) NORMOPS_BODY { return apply_kept(scale, powers, at); });
-  }
-
-  template <class Position>
-  NORMOPS_KERNEL_CODE V apply_kept(V scale, const V* powers, Position at) const {
-    return powers[at.step] * scale;
+    io.write_steps(slice, [&](auto at) NORMOPS_BODY { return powers[at.step] * scale; });
   }
 
   template <class Slice, class Io, class Keep>

@@ -7,6 +7,7 @@
 #include "core/kernels.h"
 #include "cpu/runtime.h"
 #include "cpu/walk/chunk_states.h"
+#include "cpu/walk/row_stream.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
@@ -151,6 +152,12 @@ class GroupTiling {
         write_slice(slice, io, value_for(channels));
       }
     };
+    if constexpr (kIsCheap && std::is_same_v<T, float>) {
+      const bool are_short = geometry_.pixels >= kWidth<V> && geometry_.pixels < kLeastAligned<V>;
+      if (io.streams && are_short && !geometry_.channels_last) {
+        return stream_channels(chunk, io, value_for);
+      }
+    }
     if constexpr (kIsCheap && GroupBuffers<T>::kStreamsRowByRow) {
       if (io.streams_row_by_row(pixel_stride_)) {
         return for_each_column<1>(chunk, visit);
@@ -168,6 +175,18 @@ class GroupTiling {
 
  private:
   bool in_columns() const { return pixel_stride_ >= kWidth<V>; }
+
+  // Channels that are too short to be worth aligning one by one.
+  template <class ValueFor>
+  NORMOPS_INLINE void stream_channels(const GroupChunk chunk, const GroupBuffers<T>& io,
+                                      const ValueFor& value_for) const {
+    RowStream<V> out(io.result + chunk.offset, chunk.pixels);
+    for (int64_t channel = 0; channel < chunk.channels; ++channel) {
+      out.write_row(io, chunk.offset + channel * chunk.pixels,
+                    value_for(OneChannel<V>{chunk.first_channel + channel}));
+    }
+    out.end_last_row();
+  }
 
   template <int64_t kRows, class Visit>
   NORMOPS_INLINE void for_each_column(const GroupChunk chunk, const Visit& visit) const {

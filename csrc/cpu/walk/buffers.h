@@ -54,10 +54,6 @@ struct Buffers {
   // stores, and it is up to four times as slow.
   bool streams_row_by_row(int64_t stride) const { return streams && stride % kWidth<V> == 0; }
 
-  NORMOPS_INLINE bool is_whole_vectors(int64_t offset, int64_t count) const {
-    return count % kWidth<V> == 0 && lanes_past_alignment(result + offset) == 0;
-  }
-
   NORMOPS_INLINE V source_at(Position at) const { return read(source, at); }
   NORMOPS_INLINE V grad_at(Position at) const { return read(grad, at); }
 
@@ -137,7 +133,8 @@ struct Buffers {
   }
 
   NORMOPS_INLINE bool fills_whole_lines(const RowSlice<V>& slice) const {
-    return !kStreamsPoorly && is_whole_vectors(slice.offset, slice.rows);
+    return !kStreamsPoorly && slice.rows % kWidth<V> == 0 &&
+           lanes_past_alignment(result + slice.offset) == 0;
   }
 };
 

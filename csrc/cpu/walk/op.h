@@ -30,6 +30,15 @@ constexpr int64_t most_whole_steps() {
   }
 }
 
+// How many lines of `steps` vectors each fit the L1 cache together.
+template <class Op, class Io>
+int64_t lines_per_batch(int64_t steps, int most) {
+  constexpr int64_t kBatchBytes = 8192;
+  constexpr int64_t kCachedSteps = std::min<int64_t>(
+      kBatchBytes / (kWidth<typename Io::V> * sizeof(*Io::source)), most_whole_steps<Op, Io>());
+  return std::clamp<int64_t>(kCachedSteps / steps, 1, most);
+}
+
 // Where the lanes of a finished state belong in an [outer, inner] result.
 struct Slots {
   int64_t first, stride;

@@ -3,22 +3,19 @@
 
 #include "cpu/runtime.h"
 #include "cpu/walk/chunk_states.h"
-#include "cpu/walk/staggered_rows.h"
+#include "cpu/walk/streamed_rows.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
-// Rows of one slice each. They take each pass in batches that fit the L1 cache together.
+// Rows of one slice each, which take each pass in batches.
 template <class Op, class Io, class Lanes>
 void walk_whole_rows(const Geometry geometry, Io io, const Op& op, const Lanes& lanes) {
   using V = typename Io::V;
   const int64_t row_elements = geometry.reduced * geometry.inner;
   const int64_t steps = divide_up(geometry.reduced, lanes.rows_per_step());
   constexpr bool kIsPlain = RowSlice<V, Lanes>::kIsPlain;
-  constexpr int64_t kBatchBytes = 8192;
-  constexpr int64_t kCachedSteps =
-      std::min<int64_t>(kBatchBytes / (kWidth<V> * sizeof(*io.source)), most_whole_steps<Op, Io>());
-  const auto batch = std::clamp<int64_t>(kCachedSteps / steps, 1,
-                                         kIsPlain ? RowBatch<V>::kMostLines : kBatchLines);
+  const int64_t batch =
+      lines_per_batch<Op, Io>(steps, kIsPlain ? RowBatch<V>::kMostLines : kBatchLines);
   io.ahead = prefetch_distance(row_elements);
   parallel_for(geometry.outer, row_elements, [&](int64_t begin, int64_t end) {
     for (int64_t first = begin; first < end; first += batch) {
@@ -131,11 +128,10 @@ template <class Op, class Io, class Lanes>
 void walk_rows(const Geometry geometry, Io io, const Op& op, const Lanes& lanes) {
   constexpr bool kIsPlain = RowSlice<typename Io::V, Lanes>::kIsPlain;
   if (geometry.reduced <= most_whole_steps<Op, Io>() * lanes.rows_per_step()) {
-    if constexpr (can_stagger<Op, Io>() && kIsPlain) {
-      if (io.streams && io.is_whole_vectors(0, geometry.reduced)) {
-        return walk_staggered_rows(geometry, io, op);
+    if constexpr (can_stream_rows<Op, Io>() && kIsPlain) {
+      if (io.streams) {
+        return walk_streamed_rows(geometry, io, op);
       }
-      io.streams = false;  // the slow pass can at least prefetch the result
     }
     return walk_whole_rows(geometry, io, op, lanes);
   }
