@@ -32,7 +32,7 @@ class RowStream {
     start_ = partial_lanes<V>(-skew);
     vectors_ = (length_ - start_) / kWidth<V>;
 #pragma GCC unroll 1
-    for (; vectors_ % kBurst != 0; --vectors_, start_ += kWidth<V>) {
+    for (; (vectors_ & (kBurst - 1)) != 0; --vectors_, start_ += kWidth<V>) {
       stream(row_ + start_, value(start_));
     }
     last_ = value(length_ - kWidth<V>);
