@@ -62,14 +62,31 @@ NORMOPS_INLINE V exp_nonpositive(V x) {
   }
 }
 
+// 2^t within 3 ulp, for a float32 vector that the CPU can scale. Exactly 1 at 0.
+template <class V>
+NORMOPS_INLINE V native_exp2(V t) {
+  const V series = polynomial(Lanes<V>::fraction(t), 1, 0.693151312, 0.240164445, 0.0557999274,
+                              0.00901701364, 0.00186713717);
+  return Lanes<V>::scale(series, t);
+}
+
+// e^x for x <= 0, as a term of a sum that also holds 1. That lets it skip underflow, and be off by
+// a further 1e-7 |x| of itself, which saves an instruction. Exactly 1 at 0; keeps NaN.
+template <class V>
+NORMOPS_INLINE V exp_term(V x) {
+  if constexpr (kIsFloat32<V> && Lanes<V>::kNativeScale) {
+    return native_exp2(larger(splat<V>(-126), x * splat<V>(1.4426950408889634)));
+  } else {
+    return exp_nonpositive(x);
+  }
+}
+
 // 1 + 2^t for a float32 vector, within 3 ulp up to 2^127, and infinite from 2^128 on.
 template <class V>
 NORMOPS_INLINE V one_plus_exp2(V t) {
   using F = Format<V>;
   if constexpr (Lanes<V>::kNativeScale) {
-    const V series = polynomial(Lanes<V>::fraction(t), 1, 0.693151312, 0.240164445, 0.0557999274,
-                                0.00901701364, 0.00186713717);
-    return Lanes<V>::scale(series, t) + 1;
+    return native_exp2(t) + 1;
   } else {
     const V bounded = smaller(splat<V>(128), larger(splat<V>(-125), t));  // 2^128 encodes as inf
     const V rounder = splat<V>(F::kRounder + F::kBias);

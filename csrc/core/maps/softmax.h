@@ -103,8 +103,8 @@ struct LogSoftmax : ShiftedByMaximum {
     const auto absorb = [&](SumPair<V> sums, auto at) NORMOPS_BODY {
       io.begin_slow_step(at);
       const V gap = io.source_at(at) - of_line(shift, at);
-      const V power = exp_nonpositive(gap);
-      return merge(sums, {power, gap == 0 ? V{} : power});
+      const V power = exp_term(gap);
+      return SumPair<V>{sums.first + power, gap == 0 ? sums.second : sums.second + power};
     };
     const auto [all, others] = slice.reduce(SumPair<V>{}, absorb);
     // Exact while the sums' errors stay below 1/2: up to 2^15 terms, with 64 in each chain.
