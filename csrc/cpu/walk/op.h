@@ -64,9 +64,11 @@ NORMOPS_INLINE void run_whole(const Op& op, const Slice& slice, const Io& io,
   }
 }
 
-// The same for a map over a batch of rows, which are written one by one.
-template <class Op, class V, class Io>
-NORMOPS_INLINE void map_rows(const Op& op, const RowBatch<V> batch, const Io& io) {
+// The same for a map over a batch of rows. Unless the op has a shortcut, each is written by
+// write_row(row, value).
+template <class Op, class V, class Io, class WriteRow>
+NORMOPS_INLINE void map_rows(const Op& op, const RowBatch<V> batch, const Io& io,
+                             [[maybe_unused]] const WriteRow& write_row) {
   if constexpr (Op::kHasShortcut) {
     V kept[most_whole_steps<Op, Io>()];
     const V scales = op.keep(batch, io, op.survey(batch, io), kept);
@@ -77,9 +79,22 @@ NORMOPS_INLINE void map_rows(const Op& op, const RowBatch<V> batch, const Io& io
     const auto all_factors = op.finish(op.fold(batch, io));
     batch.for_each_line([&](int line) NORMOPS_BODY {
       const auto factors = spread_lane<V>(all_factors, line);
-      write_cheap_slice(batch.row(line), io,
-                        [&](Position at) NORMOPS_BODY { return op.apply(factors, io, at); });
+      write_row(batch.row(line),
+                [&](Position at) NORMOPS_BODY { return op.apply(factors, io, at); });
     });
+  }
+}
+
+// The same for rows `begin` to `end` of a contiguous array, in batches.
+template <class Op, class Io, class WriteRow>
+NORMOPS_INLINE void map_row_range(const Op& op, int64_t begin, int64_t end, int64_t length,
+                                  const Io& io, const WriteRow& write_row) {
+  using V = typename Io::V;
+  const int64_t most =
+      lines_per_batch<Op, Io>(divide_up(length, kWidth<V>), RowBatch<V>::kMostLines);
+  for (int64_t first = begin; first < end; first += most) {
+    const auto lines = static_cast<int>(smaller(most, end - first));
+    map_rows(op, RowBatch<V>{first * length, length, length, lines}, io, write_row);
   }
 }
 

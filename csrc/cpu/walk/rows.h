@@ -9,26 +9,27 @@ namespace normops::cpu::NORMOPS_ISA {
 
 // Rows of one slice each, which take each pass in batches.
 template <class Op, class Io, class Lanes>
-void walk_whole_rows(const Geometry geometry, Io io, const Op& op, const Lanes& lanes) {
+void walk_whole_rows(const Geometry geometry, Io io, const Op& op,
+                     [[maybe_unused]] const Lanes& lanes) {
   using V = typename Io::V;
   const int64_t row_elements = geometry.reduced * geometry.inner;
-  const int64_t steps = divide_up(geometry.reduced, lanes.rows_per_step());
-  constexpr bool kIsPlain = RowSlice<V, Lanes>::kIsPlain;
-  const int64_t batch =
-      lines_per_batch<Op, Io>(steps, kIsPlain ? RowBatch<V>::kMostLines : kBatchLines);
   io.ahead = prefetch_distance(row_elements);
   parallel_for(geometry.outer, row_elements, [&](int64_t begin, int64_t end) {
-    for (int64_t first = begin; first < end; first += batch) {
-      const auto count = static_cast<int>(smaller(batch, end - first));
-      if constexpr (kIsPlain) {
-        map_rows(op, RowBatch<V>{first * row_elements, row_elements, row_elements, count}, Io{io});
-      } else {
+    const Io own_io = io;
+    if constexpr (RowSlice<V, Lanes>::kIsPlain) {
+      map_row_range(op, begin, end, row_elements, own_io,
+                    [&](const RowSlice<V>& row, const auto& value)
+                        NORMOPS_BODY { write_cheap_slice(row, own_io, value); });
+    } else {
+      const int64_t steps = divide_up(geometry.reduced, lanes.rows_per_step());
+      const int64_t batch = lines_per_batch<Op, Io>(steps, kBatchLines);
+      for (int64_t first = begin; first < end; first += batch) {
         const auto line = [&](int64_t i) NORMOPS_BODY {
           const int64_t row = first + i;
           return std::pair{RowSlice<V, Lanes>{lanes, row * row_elements, 0, geometry.reduced},
                            Slots{row * geometry.inner, 1, lanes.inner()}};
         };
-        run_batch(op, count, steps, line, Io{io});
+        run_batch(op, smaller(batch, end - first), steps, line, own_io);
       }
     }
   });

@@ -66,19 +66,10 @@ void stagger_rows(int64_t begin, int64_t end, int64_t length, const Io io, const
 template <class Op, class Io>
 void stream_batches(int64_t begin, int64_t end, int64_t length, const Io io, const Op& op) {
   using V = typename Io::V;
-  const int64_t most =
-      lines_per_batch<Op, Io>(divide_up(length, kWidth<V>), RowBatch<V>::kMostLines);
   RowStream<V> out(io.result + begin * length, length);
-  for (int64_t first = begin; first < end; first += most) {
-    const auto lines = static_cast<int>(smaller(most, end - first));
-    const RowBatch<V> batch{first * length, length, length, lines};
-    const auto all_factors = op.finish(op.fold(batch, io));
-    batch.for_each_line([&](int line) NORMOPS_BODY {
-      const auto factors = spread_lane<V>(all_factors, line);
-      out.write_row(io, batch.row(line).offset,
-                    [&](Position at) NORMOPS_BODY { return op.apply(factors, io, at); });
-    });
-  }
+  map_row_range(op, begin, end, length, io,
+                [&](const RowSlice<V>& row, const auto& value)
+                    NORMOPS_BODY { out.write_row(io, row.offset, value); });
   out.end_last_row();
 }
 
