@@ -13,10 +13,12 @@ namespace normops::cpu::NORMOPS_ISA {
 // power-of-two stride they all compete for one cache set.
 inline constexpr int64_t kColumnRows = 8;
 
-// The same for a pass over several buffers. Vectors narrower than a cache line come back to it, and
-// by then a full slice of each could have evicted it: that cost up to a quarter of the speed.
-inline constexpr int64_t kCrowdedRows =
-    NORMOPS_VECTOR_BYTES < kCacheLine ? kColumnRows / 2 : kColumnRows;
+// The same for a pass over several buffers, whose full slices would evict each other's lines: that
+// cost 10 to 45% of the speed.
+inline constexpr int64_t kCrowdedRows = kColumnRows / 2;
+
+// A pass that does little but copy whole cache lines is up to 20% quicker still with two rows.
+inline constexpr int64_t kCopiedRows = 2;
 
 // With kFullRows, the slice has just that many rows and all of its lanes, and is unrolled.
 template <class V, int kFullRows = 0>

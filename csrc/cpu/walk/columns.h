@@ -110,7 +110,8 @@ void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
           return for_each_column_slice<V, kLast, 1>(tile, write);
         }
       }
-      for_each_column_slice<V, kLast, kCrowdedRows>(tile, write);
+      constexpr bool kCopiesLines = Io::kStoresPerLine == 1 && !Op::kHasShortcut;
+      for_each_column_slice<V, kLast, kCopiesLines ? kCopiedRows : kCrowdedRows>(tile, write);
     }
   };
   const size_t bytes = ChunkStates<Op>(chunks, strips).bytes();
