@@ -62,6 +62,6 @@ def test_group_norm(side, channel_dim, dtype):
         # The one result whose place can be chosen, so this checks the stores.
         return *gradients, *ops.group_norm_(x, groups, weight, bias), x
 
-    for shape in SHAPES:
+    for shape in (*SHAPES, *[(2, 202, pixels) for pixels in (2, 3, 8, 9, 16, 17, 63)]):
         sizes = shape, shape, shape[channel_dim], shape[channel_dim]
         assert_unaffected(results, [torch.rand(size, dtype=dtype) for size in sizes], side)

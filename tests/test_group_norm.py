@@ -46,6 +46,7 @@ SHAPES = [
     (11, 2, 22, 115),
     (2, 1, 6, 16_385),
     (32, 1, 1024, 9),
+    (2, 1, 14_000, 3),
 ]
 
 
@@ -60,6 +61,14 @@ def test_accuracy(case, layout, dtype, device):
     x = layout((2 * torch.randn(shape) + 1).to(dtype))
     assert check_group_norm(x, groups)[0].stride() == x.stride()
     check_group_norm(x, groups, *parameters(shape[1], dtype))
+
+
+@pytest.mark.parametrize("activation", ["none", "silu"])
+def test_wide_groups_of_short_channels(activation, dtype, device):
+    """A vector then spans several channels, or the CPU gives each of those a lane."""
+    for pixels in (*range(2, 19), 31, 32, 33, 63, 64, 65):
+        x = torch.randn(2, 3 * 101, pixels) + 40 * torch.arange(2).view(2, 1, 1)
+        check_group_norm(x.to(dtype), 3, *parameters(3 * 101, dtype), activation=activation)
 
 
 def far_from_zero_with_an_outlier(pixels, dtype):
@@ -214,6 +223,18 @@ def test_backward_saves_one_full_size_tensor_and_needs_little_scratch(layout):
     )
     with torch.no_grad():
         assert largest_allocation(lambda: ops._group_norm_backward(*arguments)) < x.nbytes / 50
+
+
+def test_bias_gradient_of_samples_that_cancel():
+    half = 1 + torch.rand(2048, 8)
+    grad, bias = torch.cat([half, -half[torch.randperm(2048)]]), torch.zeros(8, requires_grad=True)
+    ops.group_norm(torch.randn(4096, 8), 2, None, bias)[0].backward(grad)
+    assert bias.grad.abs().max() <= 1e-5 * grad.max()
+
+
+def test_gradient_whose_sum_over_a_channel_is_beyond_float32():
+    x = torch.randn(1, 1, 2**17)
+    check_group_norm(x, 1, grad=1e34 * (1 + torch.rand_like(x)))
 
 
 def test_only_some_groups_of_a_sample_begin_with_outliers(dtype):

@@ -47,6 +47,7 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
         ("l2_normalize", (33,), torch.clone),
         ("l2_normalize", (1027,), torch.clone),
         ("l2_normalize", (20, 50), torch.clone),
+        ("group_norm", (300, 5), torch.clone),
         ("group_norm", (48, 17), torch.clone),
         ("group_norm", (600, 196), torch.clone),
         ("group_norm", (6, 1024), torch.clone),

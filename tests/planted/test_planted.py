@@ -79,8 +79,8 @@ BUGS = {
     ),
     "the variance comes from raw sums": Bug(
         "cpu/kernels/group_norm.cpp",
-        "SumPair<double> totals[kBatchLines]{};",
-        "SumPair<double> totals[kBatchLines]{}; pivots = V{};",
+        "SumPair<Doubles> totals[kLines / kLanes]{};",
+        "SumPair<Doubles> totals[kLines / kLanes]{}; pivots = V{};",
         "cpu/kernels/group_norm.cpp",
         "tests/test_properties.py::test_group_norm",
     ),
@@ -97,6 +97,13 @@ BUGS = {
         "0",
         "cpu/kernels/group_norm.cpp",
         "tests/test_properties.py::test_group_norm",
+    ),
+    "a vector of short channels is taken to begin where a channel does": Bug(
+        "cpu/kernels/channel_lanes.h",
+        "channel_of_ + (element - channel * pixels_)",
+        "channel_of_",
+        "cpu/kernels/group_norm.cpp",
+        "tests/test_group_norm.py::test_wide_groups_of_short_channels",
     ),
     "a chunk of -inf spoils its row": Bug(
         "core/states/exp_sum.h",

@@ -41,21 +41,31 @@ struct GroupGradient {
   V slope, offset;
 };
 
-// `weighted` holds the sums over the group's weighted channels. S is the statistics' type.
+// `weighted` holds the sums over the group's weighted channels, or in each lane those of a group.
+// read(per_group) gives the matching entries of a statistic's gradient, whose type is S.
+template <class S, class Total, class Read>
+NORMOPS_INLINE GroupGradient<Total> group_gradients(const GroupNormBackwardArgs& args,
+                                                    const Read& read, GradientSums<Total> weighted,
+                                                    Total inverse_deviation) {
+  const auto count = splat<Total>(args.problem.geometry.group_elements());
+  Total slope = -inverse_deviation * (weighted.gh - weighted.h / count * weighted.g);
+  Total offset = -inverse_deviation * weighted.g;
+  if (args.grad_variance != nullptr) {
+    slope += 2 / inverse_deviation * read(static_cast<const S*>(args.grad_variance));
+  }
+  if (args.grad_mean != nullptr) {
+    offset += read(static_cast<const S*>(args.grad_mean));
+  }
+  return {slope / count, offset / count};
+}
+
 template <class S, class Total>
 NORMOPS_INLINE GroupGradient<S> group_gradient(const GroupNormBackwardArgs& args, int64_t group,
                                                GradientSums<Total> weighted,
                                                Total inverse_deviation) {
-  const auto count = static_cast<Total>(args.problem.geometry.group_elements());
-  Total slope = -inverse_deviation * (weighted.gh - weighted.h / count * weighted.g);
-  Total offset = -inverse_deviation * weighted.g;
-  if (args.grad_variance != nullptr) {
-    slope += 2 / inverse_deviation * static_cast<const S*>(args.grad_variance)[group];
-  }
-  if (args.grad_mean != nullptr) {
-    offset += static_cast<const S*>(args.grad_mean)[group];
-  }
-  return {static_cast<S>(slope / count), static_cast<S>(offset / count)};
+  const auto read = [group](const S* per_group) { return per_group[group]; };
+  const GroupGradient<Total> terms = group_gradients<S>(args, read, weighted, inverse_deviation);
+  return {static_cast<S>(terms.slope), static_cast<S>(terms.offset)};
 }
 
 // The steps for the elements of one channel.

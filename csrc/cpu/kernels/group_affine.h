@@ -1,76 +1,56 @@
 // GroupNorm's parameters and statistics, laid out by channel for vector lanes to load.
 #pragma once
 
-#include <algorithm>
-
 #include "core/maps/group_norm.h"
-#include "cpu/kernels/group_tiling.h"
+#include "cpu/kernels/channel_arrays.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
-// Weight and bias in the compute type, with ones and zeros for those that are absent.
-template <class S>
-class AffineParameters {
- public:
-  explicit AffineParameters(const GroupNormProblem& problem)
-      : channels_(problem.geometry.channels), values_(2 * channels_ * sizeof(S)) {
-    fill(values_.as<S>(), problem.weight, 1);
-    fill(values_.as<S>() + channels_, problem.bias, 0);
+// A ChannelNorm's arguments, as the plain vectors that `of_line` needs.
+template <class V>
+struct NormLanes {
+  V mean, inverse_deviation, weight, bias;
+
+  template <Activation kActivation>
+  NORMOPS_INLINE ChannelNorm<kActivation, V> with() const {
+    return {mean, inverse_deviation, weight, bias};
   }
-
-  const S* weight() const { return values_.as<S>(); }
-  const S* bias() const { return values_.as<S>() + channels_; }
-
- private:
-  void fill(S* values, ChannelVector<const void> given, S neutral) const {
-    if (given.data == nullptr) {
-      std::fill_n(values, channels_, neutral);
-      return;
-    }
-    with_dtype(given.dtype, [&](auto element) {
-      convert(values, static_cast<const decltype(element)*>(given.data), channels_);
-    });
-  }
-
-  int64_t channels_;
-  Scratch values_;
 };
 
-// The backward pass's sums over a channel.
-using ChannelTotals = GradientSums<double>;
-
-// The same over a group, with each channel's gradient times its weight.
-template <class S>
-NORMOPS_INLINE ChannelTotals weighted_totals(const ChannelTotals* totals, int64_t channels,
-                                             const S* weights, int64_t weight_stride = 1) {
-  ChannelTotals weighted{};
-  for (int64_t channel = 0; channel < channels; ++channel) {
-    weighted = merge(weighted, totals[channel].weighted(weights[channel * weight_stride]));
-  }
-  return weighted;
-}
-
-// What takes a unit's input to its activation's input, by channel.
+// What takes a unit's input to its activation's input: a table in the unit's workspace, with a
+// column for each channel. Parameters that one thread had converted would reach the others slowly.
 template <class S>
 struct ChannelNorms {
+  static constexpr int64_t kRows = 4;
+
   S* mean;
   S* inverse_deviation;
-  const S* weight;
-  const S* bias;
+  S* weight;
+  S* bias;
 
-  // Repeats each group's statistics over its channels, so that lanes can load them.
-  void spread(const GroupNormProblem& problem, int64_t groups, const S* group_mean,
-              const S* group_variance) const {
-    const int64_t size = problem.geometry.channels_per_group();
+  ChannelNorms(void* table, int64_t channels)
+      : mean(static_cast<S*>(table)),
+        inverse_deviation(mean + channels),
+        weight(mean + 2 * channels),
+        bias(mean + 3 * channels) {}
+
+  // From the statistics of `groups` groups, the first of which starts at `first_channel`.
+  void fill(const GroupNormProblem& problem, int64_t first_channel, int64_t groups,
+            const S* group_mean, const S* group_variance) const {
+    const double eps = problem.eps;
     for (int64_t group = 0; group < groups; ++group) {
-      std::fill_n(mean + group * size, size, group_mean[group]);
-      std::fill_n(inverse_deviation + group * size, size,
-                  normops::inverse_deviation(group_variance[group], problem.eps));
+      mean[group] = group_mean[group];
+      inverse_deviation[group] = normops::inverse_deviation(group_variance[group], eps);
     }
+    const int64_t size = problem.geometry.channels_per_group();
+    repeat_each(mean, groups, size);
+    repeat_each(inverse_deviation, groups, size);
+    load_parameter<S>(weight, problem.weight, first_channel, groups * size, 1);
+    load_parameter<S>(bias, problem.bias, first_channel, groups * size, 0);
   }
 
-  template <Activation kActivation, class Channels>
-  NORMOPS_INLINE ChannelNorm<kActivation, Vector<S>> of(const Channels& lanes) const {
+  template <class Channels>
+  NORMOPS_INLINE NormLanes<Vector<S>> of(const Channels& lanes) const {
     return {lanes.read(mean), lanes.read(inverse_deviation), lanes.read(weight), lanes.read(bias)};
   }
 };

@@ -1,6 +1,7 @@
 #include "core/states/moments.h"
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/group_affine.h"
+#include "cpu/kernels/group_slices.h"
 #include "cpu/kernels/small_groups.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -13,7 +14,7 @@ class GroupNorm {
       : args_(args),
         geometry_(args.problem.geometry),
         tiling_(geometry_, kChunkSlices),
-        parameters_(args.problem),
+        slices_(geometry_),
         io_(tiling_.buffers(args.problem, nullptr, args.output)) {}
 
   void run() const {
@@ -31,7 +32,7 @@ class GroupNorm {
         normalize<activation.value>(unit, index, workspace);
       });
     };
-    const size_t bytes = 2 * tiling_.unit_channels() * sizeof(S) +
+    const size_t bytes = ChannelNorms<S>::kRows * tiling_.unit_channels() * sizeof(S) +
                          tiling_.chunks() * tiling_.unit_groups() * sizeof(Moments<double>);
     run_phases(tiling_.workload(geometry_.samples, bytes),
                {nullptr, args_.statistics_given ? nullptr : ChunkPhase(fold), finish,
@@ -44,19 +45,16 @@ class GroupNorm {
   static constexpr int64_t kSliceElements = GroupTiling<T>::kSliceElements;
   // With one, a chunk's pivot, divisions and calls took 15% of the time.
   static constexpr int64_t kChunkSlices = 4;
+  // Their mean is typically a quarter of a deviation off, and 1.7 deviations would do.
+  static constexpr int64_t kPivotElements = 16;
 
-  // The workspace holds the unit's statistics by channel, then moments by chunk and group.
+  // The workspace holds the unit's ChannelNorms, then moments by chunk and group.
   Moments<double>* moments_of(void* workspace, int64_t chunk) const {
-    S* after_norms = static_cast<S*>(workspace) + 2 * tiling_.unit_channels();
+    S* after_norms = static_cast<S*>(workspace) + ChannelNorms<S>::kRows * tiling_.unit_channels();
     return reinterpret_cast<Moments<double>*>(after_norms) + chunk * tiling_.unit_groups();
   }
 
-  ChannelNorms<S> norms_of(int64_t unit, void* workspace) const {
-    auto* values = static_cast<S*>(workspace);
-    const int64_t first = tiling_.first_channel(unit);
-    return {values, values + tiling_.unit_channels(), parameters_.weight() + first,
-            parameters_.bias() + first};
-  }
+  ChannelNorms<S> norms_of(void* workspace) const { return {workspace, tiling_.unit_channels()}; }
 
   void measure_groups(const GroupChunk& chunk, Moments<double>* groups) const {
     const int64_t count = tiling_.unit_groups();
@@ -70,23 +68,37 @@ class GroupNorm {
   // Squares are summed around a pivot, which comes from the first few elements. If it proves too
   // far off, the second try has the true mean.
   NORMOPS_INLINE void measure_batch(const RowBatch<V> batch, Moments<double>* groups) const {
-    const RowBatch<V> leading = batch.part(0, 4 * kWidth<V>);
+    constexpr int kLines = RowBatch<V>::kMostLines;
+    constexpr int kLanes = kWidth<Doubles>;
+    const RowBatch<V> leading = batch.part(0, kPivotElements);
     V pivots = sum_of(leading, io_) * (1 / static_cast<S>(leading.length));
     for (int attempt = 0; attempt < 2; ++attempt) {
-      SumPair<double> totals[kBatchLines]{};
+      SumPair<Doubles> totals[kLines / kLanes]{};
       for (int64_t begin = 0; begin < batch.length; begin += kSliceElements) {
         const auto sums = sum_slice(pivots, batch, begin);
-        batch.for_each_line([&](int line) NORMOPS_BODY {
-          totals[line] = merge(totals[line], {sums.first[line], sums.second[line]});
+        unrolled<kLines / kLanes>([&](int part) NORMOPS_BODY {
+          totals[part] =
+              merge(totals[part], {doubles_of(sums.first, part), doubles_of(sums.second, part)});
         });
       }
       bool accurate = true;
-      batch.for_each_line([&](int line) NORMOPS_BODY {
-        const auto [sum, squares] = totals[line];
-        groups[line] = Moments<double>::around(pivots[line], batch.length, sum, squares);
-        if (!is_accurate(groups[line], squares)) {
-          pivots[line] = groups[line].mean();
+      unrolled<kLines / kLanes>([&](int part) NORMOPS_BODY {
+        const auto [sum, squares] = totals[part];
+        const auto moments = Moments<Doubles>::around(doubles_of(pivots, part),
+                                                      splat<Doubles>(batch.length), sum, squares);
+        unrolled<kLanes>([&](int lane) NORMOPS_BODY {
+          if (part * kLanes + lane < batch.lines) {
+            groups[part * kLanes + lane] = lane_of(moments, lane);
+          }
+        });
+        const auto kept = is_accurate(moments, squares);
+        if (!all_lanes(kept)) {
           accurate = false;
+          for (int lane = 0; lane < kLanes; ++lane) {
+            if (kept[lane] == 0) {
+              pivots[part * kLanes + lane] = static_cast<S>(moments.mean()[lane]);
+            }
+          }
         }
       });
       if (accurate) {
@@ -103,8 +115,9 @@ class GroupNorm {
   }
 
   // Whether the variance lost at most two bits to cancellation, given the sum that was rounded.
-  static bool is_accurate(const Moments<double>& moments, double squares) {
-    return std::isfinite(squares) && squares <= 4 * moments.count * moments.variance;
+  template <class Total>
+  static NORMOPS_INLINE auto is_accurate(const Moments<Total>& moments, Total squares) {
+    return squares < INFINITY && squares <= 4 * moments.count * moments.variance;
   }
 
   // As measure_batch does, with a pivot for each channel.
@@ -118,12 +131,12 @@ class GroupNorm {
     GroupChunk leading = chunk;
     leading.pixels = smaller(chunk.pixels, kColumnRows);
     const S share = S{1} / static_cast<S>(leading.pixels);
-    tiling_.for_each_interleaved_slice(
+    slices_.for_each_interleaved(
         leading, [&](const auto& slice, const auto& channels)
                      NORMOPS_BODY { channels.add_to(pivots, sum_of(slice, io_) * share); });
     for (int attempt = 0; attempt < 2; ++attempt) {
       const GroupBuffers<T> io = io_;
-      tiling_.for_each_interleaved_slice(
+      slices_.for_each_interleaved(
           chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
             const SumPair<V> around = sums_around(channels.read(pivots), slice, io);
             channels.add_to(sums, around.first);
@@ -148,12 +161,12 @@ class GroupNorm {
     bool accurate = true;
     for (int64_t first = 0; first < chunk.channels; first += size, ++groups) {
       const auto [pivot_sum, rounded_squares] =
-          sum_channels(first, size, [&](const auto& read) NORMOPS_BODY {
+          sum_over_channels<SumPair>(first, size, [&](const auto& read) NORMOPS_BODY {
             return SumPair<decltype(read(pivots))>{read(pivots), read(squares)};
           });
       const double pivot = pivot_sum / static_cast<double>(size);
       const auto [sum, added_squares] =
-          sum_channels(first, size, [&](const auto& read) NORMOPS_BODY {
+          sum_over_channels<SumPair>(first, size, [&](const auto& read) NORMOPS_BODY {
             const auto shift = read(pivots) - pivot;
             const auto moved_sum = read(sums) + pixels * shift;
             return SumPair<decltype(read(sums))>{moved_sum, shift * (read(sums) + moved_sum)};
@@ -162,33 +175,6 @@ class GroupNorm {
       accurate = accurate && is_accurate(*groups, rounded_squares);
     }
     return accurate;
-  }
-
-  // Sums terms(read) over some channels. read(per_channel) gives one channel's value, or a vector
-  // of them: one at a time, wide groups spent a quarter of the first pass here.
-  template <class Terms>
-  static NORMOPS_INLINE SumPair<double> sum_channels(int64_t channel, int64_t count,
-                                                     const Terms& terms) {
-    using Doubles = Vector<double>;
-    const int64_t end = channel + count;
-    const auto read_one = [&](const S* per_channel)
-                              NORMOPS_BODY { return double{per_channel[channel]}; };
-    const auto read_vector = [&](const S* per_channel) NORMOPS_BODY {
-      return from_lanes<Doubles>([&](int lane) { return read_one(per_channel + lane); });
-    };
-    SumPair<double> total{};
-    if (count >= 2 * kWidth<Doubles>) {
-      SumPair<Doubles> lanes{};
-      for (; channel + kWidth<Doubles> <= end; channel += kWidth<Doubles>) {
-        lanes = merge(lanes, terms(read_vector));
-      }
-      lanes = PlainLanes<Doubles>::merge_rows(lanes);
-      total = {lanes.first[0], lanes.second[0]};
-    }
-    for (; channel < end; ++channel) {
-      total = merge(total, terms(read_one));
-    }
-    return total;
   }
 
   void finish_unit(int64_t unit, void* workspace) const {
@@ -203,19 +189,16 @@ class GroupNorm {
         variance[group] = static_cast<S>(moments.variance);
       }
     }
-    norms_of(unit, workspace).spread(args_.problem, groups, mean, variance);
+    norms_of(workspace).fill(args_.problem, tiling_.first_channel(unit), groups, mean, variance);
   }
 
   template <Activation kActivation>
   void normalize(int64_t unit, int64_t index, void* workspace) const {
     const GroupChunk chunk = tiling_.chunk(unit, index);
-    const ChannelNorms<S> norms = norms_of(unit, workspace);
+    const ChannelNorms<S> norms = norms_of(workspace);
     const GroupBuffers<T> io = io_;
-    // Wide elements and no activation make this a copy, which needs room in the L1 cache.
-    constexpr bool kIsCopy = kActivation == Activation::None && sizeof(T) > 2;
-    constexpr int64_t kRows = kIsCopy ? kCrowdedRows : kColumnRows;
-    tiling_.template write<kActivation, kRows>(chunk, io, [&](const auto& channels) NORMOPS_BODY {
-      const auto norm = norms.template of<kActivation>(channels);
+    slices_.template write<kActivation>(chunk, io, [&](const auto& channels) NORMOPS_BODY {
+      const auto norm = norms.of(channels).template with<kActivation>();
       return [&io, norm](Position at) NORMOPS_BODY { return norm.forward(io.source_at(at)); };
     });
   }
@@ -223,7 +206,7 @@ class GroupNorm {
   const GroupNormArgs& args_;
   GroupGeometry geometry_;
   GroupTiling<T> tiling_;
-  AffineParameters<S> parameters_;
+  GroupSlices<T> slices_;
   GroupBuffers<T> io_;
 };
 

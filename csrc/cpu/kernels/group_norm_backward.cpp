@@ -1,5 +1,8 @@
+#include <algorithm>
+
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/group_affine.h"
+#include "cpu/kernels/group_slices.h"
 #include "cpu/kernels/small_groups.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -7,23 +10,26 @@ namespace {
 
 template <class T>
 class GroupNormBackward {
+  using S = Compute<T>;
+  using V = Vector<S>;
+
  public:
   explicit GroupNormBackward(const GroupNormBackwardArgs& args)
       : args_(args),
         geometry_(args.problem.geometry),
         tiling_(geometry_, /*chunk_slices=*/1),
-        parameters_(args.problem),
+        slices_(geometry_),
         io_(tiling_.buffers(args.problem, args.grad_output, args.grad_input)) {}
 
-  // Leaves the sums of each of these samples' channels in `totals`.
-  void run_wave(int64_t first_sample, int64_t samples, ChannelTotals* totals) const {
+  // Leaves the sums of g and of g h over each of these samples' channels in `totals`.
+  void run_wave(int64_t first_sample, int64_t samples, SumPair<S>* totals) const {
     const int64_t first_unit = first_sample * tiling_.units_per_sample();
     const int64_t channels = tiling_.unit_channels();
     const auto prepare = [&](int64_t unit, void* workspace) {
       const int64_t group = (first_unit + unit) * tiling_.unit_groups();
-      norms_of(unit, workspace)
-          .spread(args_.problem, tiling_.unit_groups(), static_cast<const S*>(args_.mean) + group,
-                  static_cast<const S*>(args_.variance) + group);
+      norms_of(workspace).fill(args_.problem, tiling_.first_channel(unit), tiling_.unit_groups(),
+                               static_cast<const S*>(args_.mean) + group,
+                               static_cast<const S*>(args_.variance) + group);
       std::fill_n(band_sums(workspace, 0), kBandRows * tiling_.bands() * channels, S{});
     };
     const auto fold = [&](int64_t unit, int64_t index, void* workspace) {
@@ -45,11 +51,9 @@ class GroupNormBackward {
   }
 
  private:
-  using S = Compute<T>;
-  using V = Vector<S>;
-
-  // The workspace is a table with a column for each of the unit's channels, and these rows.
-  enum Row : uint8_t { kMean, kInverseDeviation, kSlope, kOffset, kFirstBand };
+  // The workspace is a table with a column for each of the unit's channels, a ChannelNorms and then
+  // these rows.
+  enum Row : uint8_t { kSlope = ChannelNorms<S>::kRows, kOffset, kFirstBand };
   static constexpr int64_t kBandRows = 3;
 
   S* row(void* workspace, int64_t index) const {
@@ -61,11 +65,7 @@ class GroupNormBackward {
     return row(workspace, kFirstBand + kBandRows * band);
   }
 
-  ChannelNorms<S> norms_of(int64_t unit, void* workspace) const {
-    const int64_t first = tiling_.first_channel(unit);
-    return {row(workspace, kMean), row(workspace, kInverseDeviation), parameters_.weight() + first,
-            parameters_.bias() + first};
-  }
+  ChannelNorms<S> norms_of(void* workspace) const { return {workspace, tiling_.unit_channels()}; }
 
   // Otherwise rounding the mean shifts h by a tenth of the tolerance at most. Its sum, which would
   // cost 6% of a training step, can then be taken as 0.
@@ -82,79 +82,105 @@ class GroupNormBackward {
 
   template <Activation kActivation>
   void sum_channels(int64_t unit, int64_t index, void* workspace) const {
-    const GroupBuffers<T> io = io_;
     const GroupChunk chunk = tiling_.chunk(unit, index);
-    const ChannelNorms<S> norms = norms_of(unit, workspace);
+    const ChannelNorms<S> norms = norms_of(workspace);
     S* g = band_sums(workspace, chunk.band);
     S* gh = g + tiling_.unit_channels();
     S* h = gh + tiling_.unit_channels();
     const bool needs_h = is_far_from_zero(norms);
-    const auto add = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
-      const auto norm = norms.template of<kActivation>(channels);
-      const auto absorb = [&](GradientSums<V> sums, Position at) NORMOPS_BODY {
-        return norm.accumulate(sums, io.source_at(at), io.grad_at(at));
+    const auto add = [&](const auto& slice, const auto& channels, const auto& io) NORMOPS_BODY {
+      const NormLanes<V> lanes = norms.of(channels);
+      const auto norm_at = [&](auto at) NORMOPS_BODY {
+        return of_line(lanes, at).template with<kActivation>();
+      };
+      const auto absorb = [&](GradientSums<V> sums, auto at) NORMOPS_BODY {
+        return norm_at(at).accumulate(sums, io.source_at(at), io.grad_at(at));
       };
       // sums.h goes unused, so that the compiler drops it from this loop.
       const auto sums = slice.prefetching().reduce(GradientSums<V>{}, absorb);
       channels.add_to(g, sums.g);
       channels.add_to(gh, sums.gh);
       if (needs_h) {
-        const auto absorb_h = [&](Sum<V> sum, Position at) NORMOPS_BODY {
-          return merge(sum, {norm.standardized(io.source_at(at))});
+        const auto absorb_h = [&](Sum<V> sum, auto at) NORMOPS_BODY {
+          return merge(sum, {norm_at(at).standardized(io.source_at(at))});
         };
         channels.add_to(h, slice.reduce(Sum<V>{}, absorb_h).total);
       }
     };
-    tiling_.template for_each_slice<kCrowdedRows>(chunk, add);
+    slices_.template for_each<kActivation>(chunk, GroupBuffers<T>{io_}, add);
   }
 
-  void finish_unit(int64_t unit, void* workspace, ChannelTotals* totals) const {
-    const int64_t channels = tiling_.unit_channels();
-    std::fill_n(totals, channels, ChannelTotals{});
+  void finish_unit(int64_t unit, void* workspace, SumPair<S>* totals) const {
+    if (tiling_.bands() == 1) {
+      return finish_from(band_sums(workspace, 0), unit, workspace, totals);
+    }
+    // In double, where the sums over a huge channel cannot overflow.
+    const int64_t count = kBandRows * tiling_.unit_channels();
+    const Scratch scratch(count * sizeof(double));
+    auto* sums = scratch.as<double>();
+    std::fill_n(sums, count, 0.0);
     for (int64_t band = 0; band < tiling_.bands(); ++band) {
-      const S* sums = band_sums(workspace, band);
-      for (int64_t channel = 0; channel < channels; ++channel) {
-        totals[channel] = merge(totals[channel], {sums[channel], sums[channels + channel],
-                                                  sums[2 * channels + channel]});
+      const S* own = band_sums(workspace, band);
+      for (int64_t i = 0; i < count; ++i) {
+        sums[i] += own[i];
       }
     }
+    finish_from(sums, unit, workspace, totals);
+  }
 
-    const ChannelNorms<S> norms = norms_of(unit, workspace);
-    const int64_t size = geometry_.channels_per_group();
-    int64_t group = unit * tiling_.unit_groups();
-    for (int64_t first = 0; first < channels; first += size, ++group) {
-      const ChannelTotals weighted = weighted_totals(totals + first, size, norms.weight + first);
-      const auto terms =
-          group_gradient<S, double>(args_, group, weighted, norms.inverse_deviation[first]);
-      std::fill_n(row(workspace, kSlope) + first, size, terms.slope);
-      std::fill_n(row(workspace, kOffset) + first, size, terms.offset);
+  // `g` is laid out as a band's sums are.
+  template <class Total>
+  void finish_from(const Total* g, int64_t unit, void* workspace, SumPair<S>* totals) const {
+    const int64_t channels = tiling_.unit_channels();
+    const Total* gh = g + channels;
+    const Total* h = gh + channels;
+    for (int64_t channel = 0; channel < channels; ++channel) {
+      totals[channel] = {static_cast<S>(g[channel]), static_cast<S>(gh[channel])};
     }
+
+    const ChannelNorms<S> norms = norms_of(workspace);
+    const auto weighted_sums = [&](const auto& read) NORMOPS_BODY {
+      return GradientSums<decltype(read(g))>{read(g), read(gh), read(h)}.weighted(
+          read(norms.weight));
+    };
+    const int64_t size = geometry_.channels_per_group();
+    const int64_t groups = tiling_.unit_groups();
+    for (int64_t group = 0; group < groups; ++group) {
+      const auto terms = group_gradient<S, double>(
+          args_, unit * groups + group,
+          sum_over_channels<GradientSums>(group * size, size, weighted_sums),
+          norms.inverse_deviation[group * size]);
+      row(workspace, kSlope)[group] = terms.slope;
+      row(workspace, kOffset)[group] = terms.offset;
+    }
+    repeat_each(row(workspace, kSlope), groups, size);
+    repeat_each(row(workspace, kOffset), groups, size);
   }
 
   template <Activation kActivation>
   void write_grad_input(int64_t unit, int64_t index, void* workspace) const {
     const GroupBuffers<T> io = io_;
-    const ChannelNorms<S> norms = norms_of(unit, workspace);
+    const ChannelNorms<S> norms = norms_of(workspace);
     const S* slopes = row(workspace, kSlope);
     const S* offsets = row(workspace, kOffset);
     const auto value_for = [&](const auto& channels) NORMOPS_BODY {
-      const auto norm = norms.template of<kActivation>(channels);
+      const auto norm = norms.of(channels).template with<kActivation>();
       const GroupGradient<V> terms{channels.read(slopes), channels.read(offsets)};
       return [&io, norm, terms](Position at)
                  NORMOPS_BODY { return norm.backward(io.source_at(at), io.grad_at(at), terms); };
     };
-    tiling_.template write<kActivation, kCrowdedRows>(tiling_.chunk(unit, index), io, value_for);
+    slices_.template write<kActivation>(tiling_.chunk(unit, index), io, value_for);
   }
 
   const GroupNormBackwardArgs& args_;
   GroupGeometry geometry_;
   GroupTiling<T> tiling_;
-  AffineParameters<S> parameters_;
+  GroupSlices<T> slices_;
   GroupBuffers<T> io_;
 };
 
-void write_parameter_grad(ChannelVector<void> grad, int64_t channels, const ChannelTotals* totals,
-                          double ChannelTotals::* sum) {
+void write_parameter_grad(ChannelVector<void> grad, int64_t channels, const SumPair<double>* totals,
+                          double SumPair<double>::* sum) {
   if (grad.data == nullptr) {
     return;
   }
@@ -171,26 +197,32 @@ void write_parameter_grad(ChannelVector<void> grad, int64_t channels, const Chan
 
 // Samples are taken in waves, whose sums are then added up in sample order. That is deterministic
 // without keeping sums for the whole batch.
+template <class S>
 void run_in_waves(const GroupNormBackwardArgs& args,
-                  FunctionRef<int64_t /*first_sample*/, int64_t /*samples*/, ChannelTotals*> run) {
+                  FunctionRef<int64_t /*first_sample*/, int64_t /*samples*/, SumPair<S>*> run) {
   constexpr int64_t kWaveChannels = 32768;
   const GroupGeometry& geometry = args.problem.geometry;
   const int64_t channels = geometry.channels;
   const int64_t wave_samples = smaller(geometry.samples, divide_up(kWaveChannels, channels));
-  const Scratch scratch((1 + wave_samples) * channels * sizeof(ChannelTotals));
-  auto* batch = scratch.as<ChannelTotals>();
-  ChannelTotals* wave = batch + channels;
-  std::fill_n(batch, channels, ChannelTotals{});
+  const Scratch scratch(channels * (sizeof(SumPair<double>) + wave_samples * sizeof(SumPair<S>)));
+  auto* batch = scratch.as<SumPair<double>>();
+  auto* wave = reinterpret_cast<SumPair<S>*>(batch + channels);
+  std::fill_n(batch, channels, SumPair<double>{});
   for (int64_t first = 0; first < geometry.samples; first += wave_samples) {
     const int64_t samples = smaller(wave_samples, geometry.samples - first);
     run(first, samples, wave);
-    merge_pairwise(wave, samples, channels);
-    for (int64_t channel = 0; channel < channels; ++channel) {
-      batch[channel] = merge(batch[channel], wave[channel]);
+    if constexpr (!kIsFloat32<S>) {
+      merge_pairwise(wave, samples, channels);  // there is no wider type to bear a long sum
+    }
+    const int64_t unmerged = kIsFloat32<S> ? samples : 1;
+    for (const SumPair<S>* sums = wave; sums < wave + unmerged * channels; sums += channels) {
+      for (int64_t channel = 0; channel < channels; ++channel) {
+        batch[channel] = merge(batch[channel], {sums[channel].first, sums[channel].second});
+      }
     }
   }
-  write_parameter_grad(args.grad_bias, channels, batch, &ChannelTotals::g);
-  write_parameter_grad(args.grad_weight, channels, batch, &ChannelTotals::gh);
+  write_parameter_grad(args.grad_bias, channels, batch, &SumPair<double>::first);
+  write_parameter_grad(args.grad_weight, channels, batch, &SumPair<double>::second);
 }
 
 }  // namespace
@@ -200,10 +232,10 @@ void group_norm_backward(const GroupNormBackwardArgs& args) {
     using T = decltype(element);
     if (has_small_groups(args.problem.geometry)) {
       const SmallGroups<T> kernel(args.problem);
-      run_in_waves(args, [&](auto... wave) { kernel.backward(args, wave...); });
+      run_in_waves<Compute<T>>(args, [&](auto... wave) { kernel.backward(args, wave...); });
     } else {
       const GroupNormBackward<T> kernel(args);
-      run_in_waves(args, [&](auto... wave) { kernel.run_wave(wave...); });
+      run_in_waves<Compute<T>>(args, [&](auto... wave) { kernel.run_wave(wave...); });
     }
   });
 }

@@ -1,8 +1,9 @@
 // GroupNorm on groups that are too small to fill vectors themselves: each lane takes a group.
 #pragma once
 
+#include "core/maps/group_norm.h"
 #include "core/states/moments.h"
-#include "cpu/kernels/group_affine.h"
+#include "cpu/kernels/channel_arrays.h"
 #include "cpu/walk/batch.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -17,6 +18,9 @@ inline bool has_small_groups(const GroupGeometry& geometry) {
 
 template <class T>
 class SmallGroups {
+  using S = Compute<T>;
+  using V = Vector<S>;
+
  public:
   explicit SmallGroups(const GroupNormProblem& problem)
       : problem_(problem),
@@ -24,11 +28,16 @@ class SmallGroups {
         channels_(problem.geometry.channels_per_group()),
         pixels_(problem.geometry.pixels),
         tables_(2 * channels_ * table_row() * sizeof(S)) {
-    const AffineParameters<S> parameters(problem);
+    const int64_t count = problem.geometry.channels;
+    const Scratch scratch(2 * count * sizeof(S));
+    S* weight = scratch.as<S>();
+    S* bias = weight + count;
+    load_parameter<S>(weight, problem.weight, 0, count, 1);
+    load_parameter<S>(bias, problem.bias, 0, count, 0);
     for (int64_t slot = 0, group = 0; slot < table_row(); ++slot) {
       for (int64_t channel = 0; channel < channels_; ++channel) {
-        weights(channel)[slot] = parameters.weight()[group * channels_ + channel];
-        biases(channel)[slot] = parameters.bias()[group * channels_ + channel];
+        weights(channel)[slot] = weight[group * channels_ + channel];
+        biases(channel)[slot] = bias[group * channels_ + channel];
       }
       group = group + 1 == groups_ ? 0 : group + 1;
     }
@@ -58,9 +67,9 @@ class SmallGroups {
     });
   }
 
-  // Leaves the sums of each of these samples' channels in `totals`.
+  // Leaves the sums of g and of g h over each of these samples' channels in `totals`.
   void backward(const GroupNormBackwardArgs& args, int64_t first_sample, int64_t samples,
-                ChannelTotals* totals) const {
+                SumPair<S>* totals) const {
     for_each_batch_of(first_sample, samples, [&](const Batch<V>& batch) {
       Columns x;
       Columns grad;
@@ -82,8 +91,6 @@ class SmallGroups {
   }
 
  private:
-  using S = Compute<T>;
-  using V = Vector<S>;
   using Columns = typename Batch<V>::Columns;
 
   // One vector's worth of groups.
@@ -148,7 +155,9 @@ class SmallGroups {
   // Replaces x with its gradient.
   template <Activation kActivation>
   NORMOPS_INLINE void differentiate(const GroupNormBackwardArgs& args, const Groups& groups, V* x,
-                                    const V* grad, ChannelTotals* totals) const {
+                                    const V* grad, SumPair<S>* totals) const {
+    constexpr int kLanes = kWidth<Doubles>;
+    GradientSums<Doubles> weighted[kWidth<V> / kLanes]{};
     for_each_channel<kActivation>(
         groups, [&](const auto& norm, int64_t channel, int64_t begin, int64_t end) NORMOPS_BODY {
           GradientSums<V> sums{};
@@ -156,21 +165,30 @@ class SmallGroups {
             sums = norm.accumulate(sums, x[i], grad[i]);
           }
           for (int lane = 0; lane < groups.lanes; ++lane) {
-            totals[lane * channels_ + channel] = {sums.g[lane], sums.gh[lane], sums.h[lane]};
+            totals[lane * channels_ + channel] = {sums.g[lane], sums.gh[lane]};
           }
+          const V weight = load(weights(channel) + groups.slot);
+          unrolled<kWidth<V> / kLanes>([&](int part) NORMOPS_BODY {
+            const GradientSums<Doubles> own{doubles_of(sums.g, part), doubles_of(sums.gh, part),
+                                            doubles_of(sums.h, part)};
+            weighted[part] = merge(weighted[part], own.weighted(doubles_of(weight, part)));
+          });
         });
     if (args.grad_input == nullptr) {
       return;
     }
     GroupGradient<V> terms{};
-    for (int lane = 0; lane < groups.lanes; ++lane) {
-      const ChannelTotals weighted = weighted_totals(totals + lane * channels_, channels_,
-                                                     weights(0) + groups.slot + lane, table_row());
-      const auto own = group_gradient<S, double>(args, groups.first + lane, weighted,
-                                                 groups.inverse_deviation[lane]);
-      terms.slope[lane] = own.slope;
-      terms.offset[lane] = own.offset;
-    }
+    unrolled<kWidth<V> / kLanes>([&](int part) NORMOPS_BODY {
+      const auto read = [&](const S* per_group) NORMOPS_BODY {
+        return doubles_of(load(per_group + groups.first, groups.lanes), part);
+      };
+      const auto own = group_gradients<S>(args, read, weighted[part],
+                                          doubles_of(groups.inverse_deviation, part));
+      unrolled<kLanes>([&](int lane) NORMOPS_BODY {
+        terms.slope[part * kLanes + lane] = static_cast<S>(own.slope[lane]);
+        terms.offset[part * kLanes + lane] = static_cast<S>(own.offset[lane]);
+      });
+    });
     for_each_channel<kActivation>(groups, [&](const auto& norm, int64_t /*channel*/, int64_t begin,
                                               int64_t end) NORMOPS_BODY {
       for (int64_t i = begin; i < end; ++i) {

@@ -9,6 +9,7 @@
 namespace normops::cpu::NORMOPS_ISA {
 
 using Floats = Vector<float>;
+using Doubles = Vector<double>;
 using Words = Vector<uint32_t>;
 using Shorts = Vector<uint16_t, kWidth<Floats>>;
 
@@ -186,6 +187,13 @@ NORMOPS_INLINE std::array<Stored<T>, kCount> narrow_each(
     stored[i] = narrow<T>(x[i]);
   }
   return stored;
+}
+
+// As many of x's lanes as fill a vector of doubles: part 0, or for float32 also part 1.
+template <class V>
+NORMOPS_INLINE Doubles doubles_of(V x, int part) {
+  return from_lanes<Doubles>([&](int lane)
+                                 NORMOPS_BODY { return double{x[part * kWidth<Doubles> + lane]}; });
 }
 
 template <class T>

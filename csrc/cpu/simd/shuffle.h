@@ -1,6 +1,8 @@
 // Moving values between lanes.
 #pragma once
 
+#include <array>
+
 #include "cpu/simd/vector.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -148,6 +150,16 @@ NORMOPS_INLINE void deinterleave(V (&vectors)[kCount]) {
 // The size of a vector, or of a struct of nothing but vectors, in vectors.
 template <class State>
 inline constexpr int kFieldCount = sizeof(State) / NORMOPS_VECTOR_BYTES;
+
+// One lane of each vector in such a struct.
+template <template <class> class State, class V>
+NORMOPS_INLINE State<ScalarOf<V>> lane_of(const State<V>& state, int lane) {
+  constexpr int kFields = kFieldCount<State<V>>;
+  const auto fields = reinterpret<std::array<V, kFields>>(state);
+  ScalarOf<V> scalars[kFields];
+  unrolled<kFields>([&](int field) NORMOPS_BODY { scalars[field] = fields[field][lane]; });
+  return reinterpret<State<ScalarOf<V>>>(scalars);
+}
 
 // Applies `combine` to the matching vectors of two such structs.
 template <class V, class State, class Combine>

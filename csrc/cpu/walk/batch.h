@@ -90,7 +90,14 @@ struct Batch {
   static_assert(kShortSample % kWidth<V> == 0, "whole squares are written");
 
   int64_t first, samples, length;
-  bool has_room;  // whether the strips are full, and the elements just after them may be touched
+  bool has_room;  // whether whole strips, and a vector's worth after them, may be touched
+
+  // Shorter samples get more strips, whose work can overlap.
+  static int64_t most_samples(int64_t length) {
+    constexpr int64_t kBatchColumns = 128;
+    static_assert(kBatchColumns + kWidth<V> <= kShortSample);
+    return std::clamp<int64_t>(kBatchColumns / length, 1, kBatchLines) * kWidth<V>;
+  }
 
   int64_t strips() const { return divide_up(samples, kWidth<V>); }
   int64_t first_of(int64_t strip) const { return first + strip * kWidth<V>; }
@@ -143,12 +150,10 @@ Buffers<ScalarOf<V>> columns_as_buffers(V* source, const V* grad) {
 }
 
 // Calls visit(batch) on batches that cover `samples` samples from `first` on, in order within a
-// thread. Shorter samples get more strips, whose work can overlap.
+// thread.
 template <class V, class Visit>
 void for_each_batch(int64_t first, int64_t samples, int64_t length, const Visit& visit) {
-  constexpr int64_t kBatchColumns = 128;
-  static_assert(kBatchColumns + kWidth<V> <= kShortSample);
-  const int64_t size = std::clamp<int64_t>(kBatchColumns / length, 1, kBatchLines) * kWidth<V>;
+  const int64_t size = Batch<V>::most_samples(length);
   parallel_for(divide_up(samples, size), size * length, [&](int64_t begin, int64_t end) {
     const int64_t last = smaller(end * size, samples);
     for (int64_t next = begin * size; next < last; next += size) {

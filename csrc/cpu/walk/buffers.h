@@ -12,11 +12,10 @@ namespace normops::cpu::NORMOPS_ISA {
 inline constexpr int64_t kPrefetchElements = 4096;
 
 // The distance from a pass over `elements` to what it should prefetch: the same place in the next
-// unit, so that the first pass over that finds it in cache, unless the two would not fit in L2. A
-// pass that is bound by arithmetic has time to spare, and for that L3 will do.
-inline int64_t prefetch_distance(int64_t elements, bool has_time = false) {
-  const int64_t most_elements = has_time ? 1 << 20 : 1 << 16;
-  return elements > most_elements ? kPrefetchElements : larger(elements, kPrefetchElements);
+// unit, so that the first pass over that finds it in cache, unless the two would crowd even L3.
+inline int64_t prefetch_distance(int64_t elements) {
+  constexpr int64_t kMostElements = 1 << 20;
+  return elements > kMostElements ? kPrefetchElements : larger(elements, kPrefetchElements);
 }
 
 template <class T>

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "core/geometry.h"
+#include "core/maps/map.h"
 #include "cpu/walk/row_slice.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -24,6 +25,8 @@ NORMOPS_INLINE Fields spread_lane(const Fields& fields, int line) {
   return fieldwise<V>(fields, fields,
                       [&](V x, V) NORMOPS_BODY { return permute(x, splat_index<V>(line)); });
 }
+
+using normops::of_line;  // which the overload below would hide
 
 // A pointer is to a vector for each step, where the lines follow each other.
 template <class Value, class V>
@@ -71,6 +74,7 @@ struct RowBatch {
   template <class State, class Absorb>
   NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
     States<State> states;
+    states.set(0, empty);  // or GCC may warn that it is never set
     for_each_line([&](int line) NORMOPS_BODY {
       const auto absorb_in_line = [&](State state, Position at) NORMOPS_BODY {
         return absorb(state, BatchPosition<V>{at, line, line * steps()});

@@ -5,8 +5,8 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
-// A fresh result is seldom in cache. Then prefetching this far saves a quarter, and 256 less.
-inline constexpr int64_t kResultAhead = 1024;
+// A fresh result is seldom in cache. Then prefetching this far saves a quarter or more.
+inline constexpr int64_t kResultAhead = 2048;
 
 // From this length on, a row is worth a partial step that aligns the stores after it.
 template <class V>
@@ -65,10 +65,9 @@ NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Va
 
 // The same with a leaner loop for short rows, where the choices above take up to a quarter of the
 // time. Its copies of `value` cost compile time, which float64 and the activations are not worth.
-template <class Slice, class Io, class Value>
-NORMOPS_INLINE void write_cheap_slice(const Slice& slice, const Io& io, const Value& value) {
-  using V = typename Io::V;
-  if constexpr (std::is_same_v<Slice, RowSlice<V>> && kIsFloat32<V>) {
+template <class V, class Io, class Value>
+NORMOPS_INLINE void write_cheap_slice(const RowSlice<V>& slice, const Io& io, const Value& value) {
+  if constexpr (kIsFloat32<V>) {
     if (slice.rows < kLeastAligned<V> && !io.streams) {
       int64_t next = slice.offset;
       const auto write_run = [&](auto steps) NORMOPS_BODY {

@@ -1,0 +1,173 @@
+// Passing over one of GroupNorm's chunks: in which slices, and with which channels in their lanes.
+#pragma once
+
+#include "cpu/kernels/channel_lanes.h"
+#include "cpu/kernels/group_tiling.h"
+#include "cpu/walk/batch.h"
+#include "cpu/walk/row_stream.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+
+template <class T>
+class GroupSlices {
+  using V = VectorFor<T>;
+  using Io = GroupBuffers<T>;
+
+ public:
+  explicit GroupSlices(const GroupGeometry& geometry)
+      : geometry_(geometry), lanes_(packed_channels<V>(geometry)), runs_(geometry.pixels) {}
+
+  // Calls visit(slice, channels, buffers) on slices that cover the chunk, for sums by channel.
+  template <Activation kActivation, class Visit>
+  NORMOPS_INLINE void for_each(const GroupChunk chunk, const Io& io, const Visit& visit) const {
+    if (geometry_.channels_last) {
+      for_each_interleaved<kPairedRows<kActivation>>(
+          chunk, [&](const auto& slice, const auto& channels)
+                     NORMOPS_BODY { visit(slice, channels, io); });
+    } else if (geometry_.pixels <= kWidth<V>) {
+      for_each_transposed(chunk, io, visit);
+    } else {
+      constexpr int64_t kLines = RowBatch<V>::kMostLines;
+      const int64_t pixels = geometry_.pixels;
+      for (int64_t first = 0; first < chunk.channels; first += kLines) {
+        const auto lines = static_cast<int>(smaller(kLines, chunk.channels - first));
+        visit(RowBatch<V>{chunk.offset + first * pixels, pixels, chunk.pixels, lines},
+              ChannelStrip<V>{chunk.first_channel + first, lines}, io);
+      }
+    }
+  }
+
+  // Calls visit(slice, channels) likewise, where channels are known to be last.
+  template <int64_t kRows = kColumnRows, class Visit>
+  NORMOPS_INLINE void for_each_interleaved(const GroupChunk chunk, const Visit& visit) const {
+    if (geometry_.channels >= kWidth<V>) {
+      return for_each_column<kRows>(chunk, visit);
+    }
+    visit(RowSlice<V, PackedLanes<V>>{lanes_, chunk.offset, 0, chunk.pixels},
+          RepeatedChannels<V>{lanes_});
+  }
+
+  // Writes io's result all over the chunk. value_for(channels) gives the function of a position.
+  template <Activation kActivation, class ValueFor>
+  NORMOPS_INLINE void write(const GroupChunk chunk, const Io& io, const ValueFor& value_for) const {
+    if (geometry_.channels_last) {
+      write_interleaved<kActivation>(chunk, io, value_for);
+    } else {
+      write_channels<kActivation>(chunk, io, value_for);
+    }
+  }
+
+ private:
+  // Rows in a column slice of a pass over several buffers. With 16-bit elements, an activation
+  // gains more from long runs than it loses to the cache.
+  template <Activation kActivation>
+  static constexpr int64_t kPairedRows = kActivation != Activation::None && sizeof(T) == 2
+                                             ? std::max<int64_t>(kRunSteps<V>, kCrowdedRows)
+                                             : kCrowdedRows;
+
+  // Channels of up to this many pixels are written as one row. Finding each lane's channel doubles
+  // the cost of a copy, but adds less to a conversion or an activation, which both want long runs.
+  static constexpr int64_t most_joined_pixels(Activation activation) {
+    if (activation != Activation::None) {
+      return ChannelRuns<V>::kMostPixels;
+    }
+    return sizeof(T) == 2 ? 2 * kWidth<V> - 1 : kWidth<V>;
+  }
+
+  template <Activation kActivation, class ValueFor>
+  NORMOPS_INLINE void write_interleaved(const GroupChunk chunk, const Io& io,
+                                        const ValueFor& value_for) const {
+    constexpr bool kIsCheap = kActivation == Activation::None;
+    const auto visit = [&](const auto& slice, const auto& channels)
+                           NORMOPS_BODY { write_slice(slice, io, value_for(channels)); };
+    const int64_t stride = geometry_.channels;
+    if constexpr (kIsCheap && Io::kStreamsRowByRow) {
+      if (io.streams_row_by_row(stride)) {
+        return for_each_column<1>(chunk, visit);
+      }
+    }
+    // Two rows need enough strips to pay for a band, and few enough for their parameters to stay in
+    // the L1 cache.
+    if constexpr (kIsCheap && Io::kStoresPerLine == 1) {
+      if (stride >= 8 * kWidth<V> && stride <= 64 * kWidth<V>) {
+        return for_each_column<kCopiedRows>(chunk, visit);
+      }
+    }
+    for_each_interleaved<kPairedRows<kActivation>>(chunk, visit);
+  }
+
+  template <Activation kActivation, class ValueFor>
+  NORMOPS_INLINE void write_channels(const GroupChunk chunk, const Io& io,
+                                     const ValueFor& value_for) const {
+    constexpr bool kIsCheap = kActivation == Activation::None;
+    const int64_t pixels = geometry_.pixels;
+    // Other vectors have no single instruction for a variable permutation.
+    if constexpr (kIsFloat32<V> && sizeof(V) >= 32) {
+      if (pixels <= most_joined_pixels(kActivation)) {
+        const RowSlice<V> joined{{}, chunk.offset, 0, chunk.channels * pixels};
+        return write_slice(joined, io, [&](Position at) NORMOPS_BODY {
+          return value_for(runs_.at(chunk.first_channel, at.offset - chunk.offset))(at);
+        });
+      }
+    }
+    const auto value_of = [&](int64_t channel) NORMOPS_BODY {
+      return value_for(OneChannel<V>{chunk.first_channel + channel});
+    };
+    // write_slice would stream only those channels that it finds worth aligning one by one.
+    if constexpr (kIsCheap && std::is_same_v<T, float>) {
+      if (io.streams && pixels >= kWidth<V> && pixels < kLeastAligned<V>) {
+        RowStream<V> out(io.result + chunk.offset, pixels);
+        for (int64_t channel = 0; channel < chunk.channels; ++channel) {
+          out.write_row(io, chunk.offset + channel * pixels, value_of(channel));
+        }
+        return out.end_last_row();
+      }
+    }
+    for (int64_t channel = 0; channel < chunk.channels; ++channel) {
+      const RowSlice<V> row{{}, chunk.offset + channel * pixels, 0, chunk.pixels};
+      if constexpr (kIsCheap) {
+        write_cheap_slice(row, io, value_of(channel));
+      } else {
+        write_slice(row, io, value_of(channel));
+      }
+    }
+  }
+
+  // Each lane takes one of the chunk's short channels.
+  template <class Visit>
+  NORMOPS_INLINE void for_each_transposed(const GroupChunk chunk, const Io& io,
+                                          const Visit& visit) const {
+    const int64_t pixels = geometry_.pixels;
+    const int64_t most = Batch<V>::most_samples(pixels);
+    for (int64_t first = 0; first < chunk.channels; first += most) {
+      Batch<V> batch{chunk.offset / pixels + first, smaller(most, chunk.channels - first), pixels,
+                     /*has_room=*/false};
+      batch.has_room = batch.first_of(batch.strips()) * pixels + kWidth<V> <= geometry_.elements();
+      typename Batch<V>::Columns source;
+      typename Batch<V>::Columns grad;
+      batch.gather(source, io.source);
+      batch.gather(grad, io.grad);
+      for (int64_t strip = 0; strip < batch.strips(); ++strip) {
+        const ChannelStrip<V> channels{chunk.first_channel + first + strip * kWidth<V>,
+                                       batch.lanes_of(strip)};
+        visit(batch.slice(strip, 0, 1, pixels), channels, columns_as_buffers(source, grad));
+      }
+    }
+  }
+
+  template <int64_t kRows, class Visit>
+  NORMOPS_INLINE void for_each_column(const GroupChunk chunk, const Visit& visit) const {
+    // One name for both widths shows the compiler that the tile is contiguous.
+    const int64_t width = geometry_.channels;
+    for_each_column_slice<V, LastStrip::Partial, kRows>(
+        Tile{chunk.offset, width, 0, chunk.pixels, width},
+        [&](const auto& slice, int64_t strip)
+            NORMOPS_BODY { visit(slice, ChannelStrip<V>{strip * kWidth<V>, slice.lanes}); });
+  }
+
+  GroupGeometry geometry_;
+  PackedLanes<V> lanes_;
+  ChannelRuns<V> runs_;
+};
+
+}  // namespace normops::cpu::NORMOPS_ISA
