@@ -152,25 +152,27 @@ class RowExtrema {
   // The first and last vectors of a block may overlap the aligned ones between them, which changes
   // no result. Loads that span two cache lines took 30% longer.
   NORMOPS_INLINE Leaders scan_block(const T* row, int64_t first, int64_t end) const {
-    constexpr int64_t kAheadBytes = 4096;
+    constexpr int64_t kAhead = 8192 / sizeof(T);
     Bounds bounds = Bounds::of(words_at(row + end - kLanes));
     int64_t next = first;
     const auto skew =
         static_cast<int64_t>(reinterpret_cast<uintptr_t>(row + first) % sizeof(Words) / sizeof(T));
     if (skew != 0 && first + kLanes < end) {
       bounds = bounds.with(Bounds::of(words_at(row + first)));
+      prefetch(row, first + kAhead);
       next += kLanes - skew;
     }
     for (; next + 4 * kLanes <= end; next += 4 * kLanes) {
       const auto of = [&](int64_t i) NORMOPS_BODY {
         if (i * sizeof(Words) % 64 == 0) {
-          prefetch(row, next + i * kLanes + kAheadBytes / int64_t{sizeof(T)});
+          prefetch(row, next + i * kLanes + kAhead);
         }
         return Bounds::of(words_at(row + next + i * kLanes));
       };
       bounds = bounds.with(of(0).with(of(1)).with(of(2).with(of(3))));
     }
     for (; next + kLanes < end; next += kLanes) {
+      prefetch(row, next + kAhead);  // a few missed lines in each block cost a third of the speed
       bounds = bounds.with(Bounds::of(words_at(row + next)));
     }
     return bounds.leaders(first);

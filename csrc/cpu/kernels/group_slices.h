@@ -88,7 +88,7 @@ class GroupSlices {
     }
     // Two rows need enough strips to pay for a band, and few enough for their parameters to stay in
     // the L1 cache.
-    if constexpr (kIsCheap && Io::kStoresPerLine == 1) {
+    if constexpr (kIsCheap && sizeof(T) > 2) {
       if (stride >= 8 * kWidth<V> && stride <= 64 * kWidth<V>) {
         return for_each_column<kCopiedRows>(chunk, visit);
       }

@@ -17,7 +17,7 @@ inline constexpr int64_t kColumnRows = 8;
 // cost 10 to 45% of the speed.
 inline constexpr int64_t kCrowdedRows = kColumnRows / 2;
 
-// A pass that does little but copy whole cache lines is up to 20% quicker still with two rows.
+// A pass that does little but copy wide elements is up to 20% quicker still with two rows.
 inline constexpr int64_t kCopiedRows = 2;
 
 // With kFullRows, the slice has just that many rows and all of its lanes, and is unrolled.
@@ -105,7 +105,7 @@ NORMOPS_INLINE Strip strip_of(const Tile& tile, int64_t index) {
 template <class V, LastStrip kLast, int64_t kRows = kColumnRows, class Visit>
 NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
   constexpr int64_t kLanes = kWidth<V>;
-  constexpr int64_t kLeastAhead = 1024;
+  constexpr int64_t kLeastAhead = 4096;
   const bool contiguous = tile.columns == tile.stride;
   const int64_t next_band = kRows * tile.stride;
   const int64_t ahead = contiguous ? larger(next_band, kLeastAhead) : next_band + 7 * kLanes;
