@@ -37,13 +37,19 @@ class Mallinfo(ctypes.Structure):
     _fields_ = (("counts", ctypes.c_size_t * 10),)
 
 
+libc = ctypes.CDLL(None)
+
+
+def mapped_and_allocated():
+    libc.mallinfo2.restype = Mallinfo
+    _, _, _, _, mapped, _, _, allocated, _, _ = libc.mallinfo2().counts
+    return mapped, allocated
+
+
 def in_use():
     """Bytes from malloc, and Python's own blocks. The resident size would hide a small leak."""
     gc.collect()
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = Mallinfo
-    _, _, _, _, mapped, _, _, allocated, _, _ = mallinfo().counts
-    return mapped + allocated, sys.getallocatedblocks()
+    return sum(mapped_and_allocated()), sys.getallocatedblocks()
 
 
 def test_no_growth_over_100_000_forward_and_backward_calls():
@@ -63,8 +69,18 @@ def test_no_growth_over_100_000_forward_and_backward_calls():
     assert blocks_after - blocks_before < 100_000 / len(CALLS) / 4
 
 
+def fill_the_holes_in_the_heap():
+    """A tensor that fits one needs no new memory, so no cap could make it fail."""
+    libc.malloc.restype = ctypes.c_void_p
+    before = mapped_and_allocated()[0]
+    while mapped_and_allocated()[0] <= before:
+        block = libc.malloc(ctypes.c_size_t(2**18))
+    libc.free(ctypes.c_void_p(block))
+
+
 @contextlib.contextmanager
 def room_for(extra_bytes):
+    fill_the_holes_in_the_heap()
     pages = int(Path("/proc/self/statm").read_text().split()[0])
     limits = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(
