@@ -155,8 +155,7 @@ class RowExtrema {
     constexpr int64_t kAhead = 8192 / sizeof(T);
     Bounds bounds = Bounds::of(words_at(row + end - kLanes));
     int64_t next = first;
-    const auto skew =
-        static_cast<int64_t>(reinterpret_cast<uintptr_t>(row + first) % sizeof(Words) / sizeof(T));
+    const int64_t skew = lanes_past_alignment<T, Words>(row + first);
     if (skew != 0 && first + kLanes < end) {
       bounds = bounds.with(Bounds::of(words_at(row + first)));
       prefetch(row, first + kAhead);

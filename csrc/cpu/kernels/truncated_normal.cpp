@@ -2,8 +2,7 @@
 
 #include "cpu/kernels/entry_points.h"
 #include "cpu/runtime.h"
-#include "cpu/simd/memory.h"
-#include "cpu/simd/shuffle.h"
+#include "cpu/walk/write_slice.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 namespace {
@@ -24,28 +23,28 @@ class GroupBatch {
     const auto numbers_from = [](int group) NORMOPS_BODY {
       return reinterpret<Bits>(lane_numbers<V>() + group);
     };
-    // Ten rounds of Philox, then a logarithm and a root, are too long a chain for the CPU to see
-    // past. So they are two loops, each over two vectors at a time.
-    constexpr int kStride = 2 * kWidth<V>;
-    std::array<PhiloxBlock<V>, 2> blocks[kMostGroups / kStride];
-    for (int group = 0; group < groups; group += kStride) {
-      blocks[group / kStride] = {block_of(numbers_from(group), 0),
-                                 block_of(numbers_from(group + kWidth<V>), 0)};
-    }
     int short_count = 0;
-    const auto keep = [&](int group, const Candidates<V>& drawn) NORMOPS_BODY {
+    draw(groups, 0, numbers_from, [&](int group, const Candidates<V>& drawn) NORMOPS_BODY {
       store_by_group(values_ + group * kGroupSize, drawn);
       short_count += store_selected(short_groups_ + short_count, numbers_from(group),
                                     farthest(drawn) > Stream<S>::kBound - Stream<S>::kDoubt);
+    });
+
+    const auto short_numbers_from = [&](int index) NORMOPS_BODY {
+      Bits numbers;
+      std::memcpy(&numbers, short_groups_ + index, sizeof numbers);
+      return numbers;
     };
-    for (int group = 0; group < groups; group += kStride) {
-      const Candidates<V> first_half = candidates(blocks[group / kStride][0]);
-      const Candidates<V> second_half = candidates(blocks[group / kStride][1]);
-      keep(group, first_half);
-      keep(group + kWidth<V>, second_half);
-    }
-    for (int i = 0; i < short_count; i += kWidth<V>) {
-      complete(short_groups_ + i, lanes_for<V>(short_count - i));
+    Candidates<V> second_blocks[kMostGroups / kWidth<V>];
+    draw(short_count, 1, short_numbers_from,
+         [&](int index, const Candidates<V>& drawn) NORMOPS_BODY {
+           unrolled<kGroupSize>([&](int i) NORMOPS_BODY {
+             second_blocks[index / kWidth<V>].value[i] = drawn.value[i];
+           });
+         });
+    for (int index = 0; index < short_count; index += kWidth<V>) {
+      complete(short_groups_ + index, lanes_for<V>(short_count - index),
+               second_blocks[index / kWidth<V>]);
     }
   }
 
@@ -55,8 +54,29 @@ class GroupBatch {
   using V = Vector<S>;
   using Bits = BitsOf<V>;
 
-  NORMOPS_INLINE PhiloxBlock<V> block_of(Bits groups, uint32_t step) const {
-    return philox<V>(key_, first_, (groups << Stream<S>::kGroupShift) + step);
+  static constexpr int kStride = 2 * kWidth<V>;
+
+  // Calls take(i, candidates) for block `step` of the groups numbers_from(i), a vector's worth at a
+  // time, up to `count` or a little beyond.
+  //
+  // Ten rounds of Philox, then a logarithm and a root, are too long a chain for the CPU to see
+  // past. So they are two loops, each over two vectors at a time.
+  template <class NumbersFrom, class Take>
+  NORMOPS_INLINE void draw(int count, uint32_t step, const NumbersFrom& numbers_from,
+                           const Take& take) const {
+    const auto block_from = [&](int i) NORMOPS_BODY {
+      return philox<V>(key_, first_, (numbers_from(i) << Stream<S>::kGroupShift) + step);
+    };
+    std::array<PhiloxBlock<V>, 2> blocks[kMostGroups / kStride];
+    for (int i = 0; i < count; i += kStride) {
+      blocks[i / kStride] = {block_from(i), block_from(i + kWidth<V>)};
+    }
+    for (int i = 0; i < count; i += kStride) {
+      const Candidates<V> first_half = candidates(blocks[i / kStride][0]);
+      const Candidates<V> second_half = candidates(blocks[i / kStride][1]);
+      take(i, first_half);
+      take(i + kWidth<V>, second_half);
+    }
   }
 
   static NORMOPS_INLINE V farthest(const Candidates<V>& drawn) {
@@ -75,17 +95,13 @@ class GroupBatch {
   }
 
   // Fills up `count` groups from their first two blocks.
-  void complete(const BitsOf<S>* groups, int count) {
-    Bits numbers{};
+  void complete(const BitsOf<S>* groups, int count, const Candidates<V>& second_block) {
     Candidates<V> first_block;
     S by_group[kGroupSize * kWidth<V>];
     for (int lane = 0; lane < kWidth<V>; ++lane) {
-      const BitsOf<S> group = groups[smaller(lane, count - 1)];
-      std::memcpy(by_group + lane * kGroupSize, values_ + group * kGroupSize,
-                  sizeof(Candidates<S>));
+      std::memcpy(by_group + lane * kGroupSize,
+                  values_ + groups[smaller(lane, count - 1)] * kGroupSize, sizeof(Candidates<S>));
     }
-    std::memcpy(&numbers, groups, sizeof numbers);
-    const Candidates<V> second_block = candidates(block_of(numbers, 1));
     std::memcpy(&first_block, by_group, sizeof first_block);
     deinterleave(first_block.value);
 
@@ -114,7 +130,7 @@ class GroupBatch {
   uint64_t key_;
   Counter first_;
   alignas(V) S values_[kMostGroups * kGroupSize];
-  BitsOf<S> short_groups_[kMostGroups + kWidth<V>]{};  // read and written in whole vectors
+  BitsOf<S> short_groups_[kMostGroups]{};  // read and written in whole vectors
 };
 
 // Writes `count` values, from element `position` of the stream on.
@@ -131,11 +147,10 @@ void fill(T* output, uint64_t position, int64_t count, const TruncatedNormalArgs
     const Batch batch(*args.key,
                       origin.advanced(position / Batch::kGroupSize, Stream<V>::kGroupShift),
                       static_cast<int>(divide_up(skipped + taken, Batch::kGroupSize)));
-    for (int64_t i = 0; i < taken; i += kWidth<V>) {
-      const int lanes = lanes_for<V>(taken - i);
-      const V z = round_to<T>(load(batch.values() + skipped + i, lanes));
-      store(output + i, round_to<T>(z * deviation) + mean, lanes);
-    }
+    const Buffers<Compute<T>, T> io{batch.values() + skipped, nullptr, output};
+    write_slice(RowSlice<V>{{}, 0, 0, taken}, io, [&](Position at) NORMOPS_BODY {
+      return round_to<T>(round_to<T>(io.source_at(at)) * deviation) + mean;
+    });
     output += taken;
     position += taken;
     count -= taken;

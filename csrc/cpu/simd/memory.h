@@ -122,6 +122,19 @@ NORMOPS_INLINE void store(T* to, VectorFor<T> x, int lanes = kWidth<VectorFor<T>
   store_narrowed(to, narrow<T>(x), lanes);
 }
 
+#if NORMOPS_VECTOR_BYTES == 32
+// For each mask of eight lanes, the numbers of the selected ones, a byte each.
+inline constexpr auto kSelectedLanes = [] {
+  std::array<uint64_t, 256> table{};
+  for (unsigned mask = 0; mask < table.size(); ++mask) {
+    for (int lane = 7; lane >= 0; --lane) {
+      table[mask] = (mask >> lane & 1) != 0 ? table[mask] << 8 | lane : table[mask];
+    }
+  }
+  return table;
+}();
+#endif
+
 // Stores the lanes where `selected` holds next to each other, and returns how many they are. It may
 // write a whole vector.
 template <class Word, class Mask>
@@ -130,6 +143,15 @@ NORMOPS_INLINE int store_selected(Word* to, Vector<Word> words, Mask selected) {
   if constexpr (sizeof(Word) == 4) {
     const __mmask16 mask = _mm512_movepi32_mask(reinterpret<__m512i>(selected));
     _mm512_storeu_si512(to, _mm512_maskz_compress_epi32(mask, reinterpret<__m512i>(words)));
+    return __builtin_popcount(mask);
+  }
+#elif defined(__AVX2__)
+  if constexpr (sizeof(Word) == 4) {
+    const int mask = _mm256_movemask_ps(reinterpret<__m256>(selected));
+    const __m256i sources =
+        _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(static_cast<int64_t>(kSelectedLanes[mask])));
+    const auto packed = _mm256_permutevar8x32_epi32(reinterpret<__m256i>(words), sources);
+    std::memcpy(to, &packed, sizeof packed);
     return __builtin_popcount(mask);
   }
 #endif
@@ -141,9 +163,9 @@ NORMOPS_INLINE int store_selected(Word* to, Vector<Word> words, Mask selected) {
   return count;
 }
 
-template <class T>
+template <class T, class Access = Stored<T>>
 NORMOPS_INLINE int lanes_past_alignment(const T* address) {
-  return static_cast<int>(reinterpret_cast<uintptr_t>(address) % sizeof(Stored<T>) / sizeof(T));
+  return static_cast<int>(reinterpret_cast<uintptr_t>(address) % sizeof(Access) / sizeof(T));
 }
 
 // An aligned store that bypasses the cache: on x86, and for 16-bit elements from AVX2 on.

@@ -51,6 +51,30 @@ struct Unzip {
   static constexpr int source(int lane, int /*width*/) { return 2 * lane + kOdd; }
 };
 
+// The same within each half of the two vectors.
+template <int kOdd>
+struct UnzipHalves {
+  static constexpr int source(int lane, int width) {
+    const int half = width / 2;
+    return lane % half / (half / 2) * width + lane / half * half + 2 * lane % half + kOdd;
+  }
+};
+
+struct SwapMiddleOfFour {
+  static constexpr int source(int lane, int /*width*/) { return lane / 2 + lane % 2 * 2; }
+};
+
+// With AVX2, GCC would make two slow permutations and a blend of Unzip.
+template <int kOdd, class V>
+NORMOPS_INLINE V unzip(V a, V b) {
+  if constexpr (sizeof(V) == 32) {
+    const auto quarters = reinterpret<Vector<double, 4>>(shuffle<UnzipHalves<kOdd>>(a, b));
+    return reinterpret<V>(shuffle<SwapMiddleOfFour>(quarters, quarters));
+  } else {
+    return shuffle<Unzip<kOdd>>(a, b);
+  }
+}
+
 // Alternates the even (0) or odd (1) blocks of kBlock lanes of the two vectors.
 template <int kBlock, int kOdd>
 struct SwapBlocks {
@@ -128,8 +152,8 @@ NORMOPS_INLINE void deinterleave(V (&vectors)[kCount]) {
   if constexpr (kCount % 2 == 0) {
     V halves[2][kCount / 2];
     unrolled<kCount / 2>([&](int i) NORMOPS_BODY {
-      halves[0][i] = shuffle<Unzip<0>>(vectors[2 * i], vectors[2 * i + 1]);
-      halves[1][i] = shuffle<Unzip<1>>(vectors[2 * i], vectors[2 * i + 1]);
+      halves[0][i] = unzip<0>(vectors[2 * i], vectors[2 * i + 1]);
+      halves[1][i] = unzip<1>(vectors[2 * i], vectors[2 * i + 1]);
     });
     deinterleave(halves[0]);
     deinterleave(halves[1]);

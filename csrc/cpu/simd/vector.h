@@ -117,6 +117,7 @@ struct VectorLanes {
   static constexpr bool kFastFma = false;
 #endif
   static constexpr bool kNativeScale = NORMOPS_VECTOR_BYTES == 64;
+  static constexpr bool kFreeMasks = NORMOPS_VECTOR_BYTES == 64;
 
   static NORMOPS_INLINE V fma(V a, V b, V c) {
 #if defined(NORMOPS_X86) && defined(__FMA__)
@@ -172,6 +173,12 @@ struct VectorLanes {
       const auto b = reinterpret<__m512i>(odd);
       return {reinterpret<Bits>(_mm512_mask_shuffle_epi32(a, 0xAAAA, b, _MM_PERM_CDAB)),
               reinterpret<Bits>(_mm512_mask_shuffle_epi32(b, 0x5555, a, _MM_PERM_CDAB))};
+#elif defined(__AVX2__)
+      const auto alternate = [](Pairs lower, Pairs upper) NORMOPS_BODY {
+        return reinterpret<Bits>(
+            _mm256_blend_epi32(reinterpret<__m256i>(lower), reinterpret<__m256i>(upper), 0xAA));
+      };
+      return {alternate(even, odd << 32), alternate(even >> 32, odd)};
 #else
       constexpr uint64_t kLow = 0xFFFFFFFFU;
       return {reinterpret<Bits>((even & kLow) | (odd << 32)),
