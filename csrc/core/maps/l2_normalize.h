@@ -19,7 +19,13 @@ struct L2Normalize : MapOp {
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE State fold(const Slice& slice, const Io& io) const {
     const State unscaled = sum_squares(slice, io, splat<V>(1));
-    return slice.all(is_well_scaled<kBackward>(unscaled)) ? unscaled : rescale(slice, io, unscaled);
+    const auto is_fine = is_well_scaled<kBackward>(unscaled);
+    if (__builtin_expect(slice.all(is_fine), 1)) {
+      return unscaled;
+    }
+    // By field, or GCC would keep both paths' states in memory, and copy them in small pieces.
+    const State scaled = rescale(slice, io, is_fine);
+    return {scaled.scale, scaled.squares, scaled.dot};
   }
 
   NORMOPS_KERNEL_CODE Factors finish(State state) const { return norm_divisor(state, floor); }
@@ -42,12 +48,12 @@ struct L2Normalize : MapOp {
   }
 
   // Lanes that were fine keep their scale of 1: they may be other samples of the batch.
-  template <class Slice, class Io>
-  static NORMOPS_RARE_CODE State rescale(Slice slice, Io io, State unscaled) {
+  template <class Slice, class Io, class Mask>
+  static NORMOPS_RARE_CODE State rescale(Slice slice, Io io, Mask is_fine) {
     const auto absorb = [&](Peak<V> peak, auto at)
                             NORMOPS_BODY { return merge(peak, {magnitude(io.source_at(at))}); };
     const V scale = unit_scale(slice.reduce(Peak<V>{}, absorb).value);
-    return sum_squares(slice, io, is_well_scaled<kBackward>(unscaled) ? splat<V>(1) : scale);
+    return sum_squares(slice, io, is_fine ? splat<V>(1) : scale);
   }
 };
 
