@@ -49,7 +49,7 @@ struct MapBuffers {
   Geometry geometry;
   const void* source;
   const void* grad;  // backward only; in the source's dtype
-  void* result;
+  void* result;      // must not overlap the others: some elements are computed twice
 };
 
 struct SoftmaxArgs {

@@ -58,13 +58,45 @@ struct ColumnSlice {
     const int64_t count = kFull ? kFullRows : rows;
 #pragma GCC unroll 1
     for (int64_t first = 0; first < count; first += kSteps) {
-      visit(array_of<kSteps>([&](int i) NORMOPS_BODY {
-        const int64_t step = first + i;
-        return Position{offset + step * stride,
-                        kFull ? kWidth<V> : lanes,
-                        step,
-                        {next.wanted, next.offset + step * next_stride}};
-      }));
+      visit(array_of<kSteps>([&](int i) NORMOPS_BODY { return position(first + i); }));
+    }
+  }
+
+  NORMOPS_INLINE Position position(int64_t step) const {
+    return {offset + step * stride,
+            kFullRows > 0 ? kWidth<V> : lanes,
+            step,
+            {next.wanted, next.offset + step * next_stride}};
+  }
+};
+
+// A strip with enough rows to take two at a time. In one running sum, each step would wait for the
+// one before, and take up to twice as long. Four sums are no faster, and crowd the registers.
+template <class V>
+struct TallColumnSlice : ColumnSlice<V> {
+  static constexpr int64_t kMostRows = 128;  // 64 in each sum
+
+  NORMOPS_INLINE TallColumnSlice prefetching() const { return *this; }
+
+  template <class State, class Absorb>
+  NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
+    std::array states{empty, empty};
+    for_each_run([&](const auto& run) NORMOPS_BODY {
+      unrolled<sizeof run / sizeof(Position)>(
+          [&](int i) NORMOPS_BODY { states[i] = absorb(states[i], run[i]); });
+    });
+    return merge(states[0], states[1]);
+  }
+
+  template <class Visit>
+  NORMOPS_INLINE void for_each_run(const Visit& visit) const {
+    int64_t step = 0;
+#pragma GCC unroll 1
+    for (; step + 1 < this->rows; step += 2) {
+      visit(std::array{this->position(step), this->position(step + 1)});
+    }
+    if (step < this->rows) {
+      visit(std::array{this->position(step)});
     }
   }
 };

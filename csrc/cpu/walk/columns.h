@@ -15,46 +15,45 @@ inline constexpr int64_t kLeastTileColumns = 512;
 // With no second pass, only the states need to stay in cache.
 inline constexpr int64_t kReduceTileColumns = 2048;
 
-// Whether columns of more than kColumnRows are best taken whole too. That is up to twice as fast
-// for a few strips, whose merges in a tile wait for each other, and for an op's shortcut. But the
-// sample must stay in the L1 cache, and 16-bit results are rounded one vector at a time.
+// Whether columns of more than kColumnRows are best taken whole too. That saves a tile's merges and
+// lets an op take its shortcut, but the source must stay in the L1 cache.
 template <class Op, class Io>
 bool is_small_sample(const Geometry& geometry) {
-  constexpr int64_t kMostRows = 64;  // in one running sum
-  constexpr int64_t kFewStrips = 6;
-  const int64_t strips = divide_up(geometry.inner, kWidth<typename Io::V>);
-  if (geometry.reduced > kMostRows) {
-    return false;
+  int64_t most_bytes = 24 << 10;
+  if constexpr (Op::kMaps) {
+    most_bytes = Op::kHasShortcut ? 36 << 10 : most_bytes;  // an exponential saved pays for misses
   }
-  if constexpr (!Op::kMaps) {
-    return strips <= (sizeof(typename Io::V) == kCacheLine ? kFewStrips : 1);
-  } else if constexpr (Op::kHasShortcut) {
-    return strips * geometry.reduced <= 2 * kMapSteps;
-  } else {
-    return strips <= kFewStrips && sizeof(*Io::result) > 2;
-  }
+  return geometry.reduced <= TallColumnSlice<typename Io::V>::kMostRows &&
+         geometry.reduced * geometry.inner <= most_bytes / int64_t{sizeof(*Io::source)};
 }
 
-// Each strip is one slice. With more rows than the hardware prefetcher follows, each must prefetch
-// its share of the next sample.
-template <bool kPrefetches, class Op, class Io>
+// Each strip is one slice, and a last one reaches back to be whole. With more rows than the
+// hardware prefetcher follows, each must prefetch its share of the next sample.
+template <bool kIsTall, class Op, class Io>
 void walk_whole_columns(const Geometry geometry, const Io io, const Op& op) {
   using V = typename Io::V;
-  const int64_t strips = divide_up(geometry.inner, kWidth<V>);
+  using Slice = std::conditional_t<kIsTall, TallColumnSlice<V>, ColumnSlice<V>>;
+  // A strip that reaches back goes with the one before, so that one thread writes what they share.
+  const int64_t strips = geometry.inner / kWidth<V>;
+  const int64_t last = geometry.inner - kWidth<V>;
   const int64_t sample = geometry.reduced * geometry.inner;
   const auto run_strips = [&](int64_t begin, int64_t end) {
     int64_t outer = begin / strips;
     int64_t column = begin % strips * kWidth<V>;
-    for (int64_t strip = begin; strip < end; ++strip) {
-      const int lanes = lanes_for<V>(geometry.inner - column);
-      const Lookahead next{kPrefetches, (outer + 1) * sample + column * geometry.reduced};
+    for (int64_t strip = begin; strip < end;) {
+      const Lookahead next{kIsTall, (outer + 1) * sample + column * geometry.reduced};
       const ColumnSlice<V> slice{
-          outer * sample + column, geometry.inner, 0, geometry.reduced, lanes, next, lanes};
-      run_whole(op, slice, Io{io}, {outer * geometry.inner + column, 1, lanes});
-      column += kWidth<V>;
-      if (column >= geometry.inner) {
+          outer * sample + column, geometry.inner, 0, geometry.reduced, kWidth<V>, next, kWidth<V>};
+      run_whole(op, Slice{slice}, Io{io}, {outer * geometry.inner + column, 1, kWidth<V>});
+      if (column == last) {
         column = 0;
         ++outer;
+        ++strip;
+      } else if (column + kWidth<V> > last) {
+        column = last;
+      } else {
+        column += kWidth<V>;
+        ++strip;
       }
     }
   };
