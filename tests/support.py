@@ -25,13 +25,14 @@ NAN_BITS = {
 GEOMETRIES = [
     *[(150, reduced, 1) for reduced in range(1, 10)],
     *[(37, reduced, 1) for reduced in (15, 16, 17, 31, 32, 33, 48, 49, 64, 65, 197)],
+    *[(11, reduced, 1) for reduced in (23, 24, 80, 81, 112, 113, 160, 161, 255, 256, 257)],
     *[(3, reduced, 1) for reduced in (512, 513, 1024, 1025, 2049, 4096, 4097, 8192, 50257)],
     (1, 300_001, 1),
     (5000, 10, 1),
     *[(19, reduced, inner) for reduced in (3, 25) for inner in (2, 3, 4, 7, 8, 9, 15)],
     *[(2, 9001, inner) for inner in (2, 3, 5, 12)],
     *[(3, reduced, inner) for reduced in (2, 8, 9, 150) for inner in (16, 17, 100)],
-    *[(3, reduced, inner) for reduced in (64, 65) for inner in (17, 96)],
+    *[(3, reduced, inner) for reduced in (64, 65, 128, 129) for inner in (17, 96)],
     (1, 257, 1031),
     (2, 1100, 48),
     (2, 700, 260),
@@ -39,7 +40,7 @@ GEOMETRIES = [
 ]
 # One geometry for each way of walking memory.
 WALKS = [
-    *[(20, 7, 1), (3, 300, 1), (3, 20_000, 1), (3, 5000, 3)],
+    *[(20, 7, 1), (11, 70, 1), (3, 300, 1), (3, 20_000, 1), (3, 5000, 3)],
     *[(3, 6, 40), (3, 60, 17), (3, 600, 40)],
 ]
 # Calls that treat the samples along dim 0 apart, and have one differentiable result.

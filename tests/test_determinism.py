@@ -7,7 +7,10 @@ import torch
 from checks import assert_same_bits, with_gradients
 from support import SAMPLEWISE, at_odd_offset, channels_last, ops, shape_id, threads
 
-SHAPES = [(999, 12, 2), (67, 300, 1), (3, 40_002, 1), (3, 9000, 3), (3, 6, 5000), (3, 600, 100)]
+SHAPES = [
+    *[(999, 12, 2), (999, 66, 1), (67, 300, 1), (3, 40_002, 1), (3, 9000, 3)],
+    *[(3, 6, 5000), (3, 6, 5001), (31, 51, 35), (3, 600, 100)],
+]
 CALLS = {
     **SAMPLEWISE,
     "group_norm, channels last": lambda x: ops.group_norm(channels_last(x), 3)[0],
@@ -29,7 +32,7 @@ def test_threads_alignment_and_batch(name, shape):
     assert torch.equal(call(x[1:2]), expected[0][1:2])
 
 
-@pytest.mark.parametrize("length", [32, 66, 132, 258, 600])
+@pytest.mark.parametrize("length", [18, 32, 66, 132, 258, 600])
 @pytest.mark.parametrize("name", SAMPLEWISE)
 def test_a_row_has_the_same_bits_at_any_place_in_a_batch(name, length, dtype):
     """Rows merge their lanes up to eight at once, and take any path for extreme values together."""

@@ -87,7 +87,7 @@ def test_tensors_on_different_devices_are_both_named():
 
 @EVERY_CALL
 def test_runs_on_the_tensors_device(name):
-    x, last = torch.randn(WALKS[2]), torch.cuda.device_count() - 1
+    x, last = torch.randn(WALKS[3]), torch.cuda.device_count() - 1
     results = forward_and_backward(name, x.cuda(last))
     assert (results[0].device.index, torch.cuda.current_device()) == (last, 0)
     assert_same_bits(results, forward_and_backward(name, x.cuda(0)))

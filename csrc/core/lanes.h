@@ -40,6 +40,7 @@ struct Lanes {
   using Index = std::make_signed_t<Bits>;
   static constexpr bool kFastFma = true;
   static constexpr bool kNativeScale = false;
+  static constexpr bool kFreeMasks = true;  // whether an instruction can skip lanes at no cost
 
   static NORMOPS_INLINE V fma(V a, V b, V c) { return std::fma(a, b, c); }
   static NORMOPS_INLINE V sqrt(V x) { return std::sqrt(x); }
@@ -111,6 +112,15 @@ NORMOPS_INLINE V magnitude(V x) {
 template <class V>
 NORMOPS_INLINE V square_root(V x) {
   return Lanes<V>::sqrt(x);
+}
+
+template <class Mask, class V>
+NORMOPS_INLINE V add_unless(Mask skipped, V sum, V term) {
+  if constexpr (Lanes<V>::kFreeMasks) {
+    return skipped ? sum : sum + term;
+  } else {
+    return sum + (skipped ? V{} : term);  // a bitwise and, which is cheaper than a blend
+  }
 }
 
 // The build turns contraction off, so a product is fused only where the source says so.

@@ -55,16 +55,6 @@ void run_on_threads(int64_t count, int64_t grain, const Body& body) {
 #endif
 }
 
-// Whole units are kept on one thread unless that leaves more than an eighth of the time idle.
-bool should_split_units(const Workload& work) {
-  if (work.chunks == 1 || work.units * work.unit_elements <= kElementsPerThread) {
-    return false;
-  }
-  const int64_t threads = at::get_num_threads();
-  const int64_t slots = divide_up(work.units, threads) * threads;
-  return 8 * (slots - work.units) > slots;
-}
-
 // A thread then starts on what it still has in cache, but chunks must be long enough to prefetch.
 bool applies_backwards(const Workload& work) {
   constexpr int64_t kLongChunk = 32768;
@@ -167,8 +157,18 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 #endif
 }
 
+// Whole units are kept on one thread unless that leaves more than an eighth of the time idle.
+bool splits_units(const Workload& work) {
+  if (work.chunks == 1 || work.units * work.unit_elements <= kElementsPerThread) {
+    return false;
+  }
+  const int64_t threads = at::get_num_threads();
+  const int64_t slots = divide_up(work.units, threads) * threads;
+  return 8 * (slots - work.units) > slots;
+}
+
 void run_phases(const Workload& work, const Phases& phases) {
-  if (should_split_units(work)) {
+  if (splits_units(work)) {
     run_split_units(work, phases);
   } else {
     run_whole_units(work, phases);

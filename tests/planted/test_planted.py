@@ -42,6 +42,20 @@ BUGS = {
         "cpu/kernels/softmax.cpp",
         "tests/test_determinism.py",
     ),
+    "rows abreast count an element twice where their last step reaches back": Bug(
+        "cpu/walk/rows_abreast.h",
+        ">= kWidth<V> - left",
+        ">= kWidth<V> - left - 1",
+        "cpu/kernels/l2_normalize.cpp",
+        "tests/test_properties.py::test_l2_normalize",
+    ),
+    "a long row's writing starts over with each chunk of the next": Bug(
+        "cpu/walk/streamed_rows.h",
+        "first_step + at.step",
+        "0 * first_step + at.step",
+        "cpu/kernels/softmax.cpp",
+        "tests/test_determinism.py",
+    ),
     "a streamed row begins with an element of the one before": Bug(
         "cpu/walk/row_stream.h",
         "lane_numbers<V>() < skew",

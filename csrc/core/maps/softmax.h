@@ -67,7 +67,9 @@ struct Softmax : ShiftedByMaximum {
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE void write_kept(const Slice& slice, const Io& io, V scale,
                                       const V* powers) const {
-    io.write_steps(slice, [&](auto at) NORMOPS_BODY { return powers[at.step] * scale; });
+    io.write_steps(slice, [&](auto at) NORMOPS_BODY {
+      return of_line(powers, at)[at.step] * of_line(scale, at);
+    });
   }
 
   template <class Slice, class Io, class Keep>
@@ -104,7 +106,7 @@ struct LogSoftmax : ShiftedByMaximum {
       io.begin_slow_step(at);
       const V gap = io.source_at(at) - of_line(shift, at);
       const V power = exp_term(gap);
-      return SumPair<V>{sums.first + power, gap == 0 ? sums.second : sums.second + power};
+      return SumPair<V>{sums.first + power, add_unless(gap == 0, sums.second, power)};
     };
     const auto [all, others] = slice.reduce(SumPair<V>{}, absorb);
     // Exact while the sums' errors stay below 1/2: up to 2^15 terms, with 64 in each chain.

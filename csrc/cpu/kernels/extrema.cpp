@@ -48,7 +48,11 @@ struct IndexedBounds {
 template <class V, int kEnds>
 NORMOPS_INLINE IndexedBounds<V, kEnds> merge(IndexedBounds<V, kEnds> a, IndexedBounds<V, kEnds> b) {
   for (int end = 0; end < kEnds; ++end) {
-    a.best[end] = merge(a.best[end], b.best[end]);
+    const IndexedMaximum<V> own = a.best[end];
+    const IndexedMaximum<V> other = b.best[end];
+    const auto beaten =
+        other.value > own.value || (other.value == own.value && other.index < own.index);
+    a.best[end] = {beaten ? other.value : own.value, beaten ? other.index : own.index};
   }
   a.nan = merge(a.nan, b.nan);
   return a;
@@ -146,7 +150,7 @@ struct IndexedExtrema : Extrema<T, kEnds> {
     for (auto& best : found.best) {
       best = nothing_yet();
     }
-    found = slice.reduce(found, [&](IndexedBounds<V, kEnds> bounds, Position at) NORMOPS_BODY {
+    found = slice.reduce(found, [&](IndexedBounds<V, kEnds> bounds, auto at) NORMOPS_BODY {
       const V x = io.source_at(at);
       for (int end = 0; end < kEnds; ++end) {
         const V value = this->oriented(x, end);
@@ -158,14 +162,14 @@ struct IndexedExtrema : Extrema<T, kEnds> {
     });
     const bool has_nan = !slice.all(found.nan.saw_none());
     State winners;
-    for (int end = 0; end < kEnds; ++end) {
-      winners.best[end] = found.best[end];
-      if (__builtin_expect(has_nan, 0)) {
-        winners.best[end] = locate_with_nan(end, slice, io);
-      }
-      winners.best[end].index += splat_index<V>(slice.first_row & ((1 << kEpochShift) - 1));
+    unrolled<kEnds>([&](int end) NORMOPS_BODY {
+      const IndexedMaximum<V> best =
+          __builtin_expect(has_nan, 0) ? locate_with_nan(end, slice, io) : found.best[end];
+      winners.best[end].value = best.value;
+      winners.best[end].index =
+          best.index + splat_index<V>(slice.first_row & ((1 << kEpochShift) - 1));
       winners.epoch[end] = splat_index<V>(slice.first_row >> kEpochShift);
-    }
+    });
     return winners;
   }
 
@@ -177,26 +181,33 @@ struct IndexedExtrema : Extrema<T, kEnds> {
   template <class Slice, class Io>
   NORMOPS_INLINE IndexedMaximum<V> locate_with_nan(int end, const Slice& slice,
                                                    const Io& io) const {
-    return slice.reduce(nothing_yet(), [&](IndexedMaximum<V> best, Position at) NORMOPS_BODY {
+    return slice.reduce(nothing_yet(), [&](IndexedMaximum<V> best, auto at) NORMOPS_BODY {
       return best.then(this->oriented(io.source_at(at), end), slice.row_at(at));
     });
   }
 
   NORMOPS_INLINE void emit(const State& winners, Slots slots) const {
-    using Wide = Vector<int64_t, kWidth<V>>;
-    for (int end = 0; end < kEnds; ++end) {
+    unrolled<kEnds>([&](int end) NORMOPS_BODY {
       this->emit_values(end, this->oriented(winners.best[end].value, end), slots);
-      const Wide indices = (__builtin_convertvector(winners.epoch[end], Wide) << kEpochShift) +
-                           __builtin_convertvector(winners.best[end].index, Wide);
       int64_t* first = this->ends[end].indices + slots.first;
       if (slots.stride == 1 && slots.lanes == kWidth<V>) {
-        std::memcpy(first, &indices, sizeof indices);
-      } else {
-        for (int lane = 0; lane < slots.lanes; ++lane) {
-          first[lane * slots.stride] = indices[lane];
-        }
+        return store_indices(first, winners.epoch[end], winners.best[end].index);
       }
-    }
+      int64_t indices[kWidth<V>];
+      store_indices(indices, winners.epoch[end], winners.best[end].index);
+      for (int lane = 0; lane < slots.lanes; ++lane) {
+        first[lane * slots.stride] = indices[lane];
+      }
+    });
+  }
+
+  // A vector of int64 at a time: GCC takes a wider one apart on the stack.
+  static NORMOPS_INLINE void store_indices(int64_t* to, IndexOf<V> epochs, IndexOf<V> indices) {
+    using Wide = Vector<int64_t>;
+    unrolled<kWidth<V> / kWidth<Wide>>([&](int part) NORMOPS_BODY {
+      const Wide wide = (part_as<Wide>(epochs, part) << kEpochShift) + part_as<Wide>(indices, part);
+      std::memcpy(to + part * kWidth<Wide>, &wide, sizeof wide);
+    });
   }
 };
 
@@ -208,10 +219,15 @@ void extrema(const ExtremaArgs& args) {
       using T = decltype(element);
       constexpr int kEnds = both_ends.value ? 2 : 1;
       const Buffers<T> io{static_cast<const T*>(args.input), nullptr, nullptr};
+      constexpr int64_t kLanes = kWidth<VectorFor<T>>;
+      // RowExtrema takes twice as many 16-bit elements in a step, and so wins sooner.
+      constexpr bool kIsWide = sizeof(T) > 2;
       if (args.ends[0].indices != nullptr) {
-        walk<kShortSample>(args.geometry, io, IndexedExtrema<T, kEnds>(args.ends));
+        walk<ShortLengths<4 * kLanes, kIsWide ? 256 : kShortSample, kShortSample>>(
+            args.geometry, io, IndexedExtrema<T, kEnds>(args.ends));
       } else {
-        walk<96>(args.geometry, io, Extrema<T, kEnds>(args.ends));
+        walk<ShortLengths<2 * kLanes, kIsWide ? 128 : 96, 96>>(args.geometry, io,
+                                                               Extrema<T, kEnds>(args.ends));
       }
     });
   });

@@ -59,10 +59,9 @@ class GroupNorm {
   void measure_groups(const GroupChunk& chunk, Moments<double>* groups) const {
     const int64_t count = tiling_.unit_groups();
     const int64_t length = chunk.channels * chunk.pixels / count;
-    for (int64_t first = 0; first < count; first += RowBatch<V>::kMostLines) {
-      const auto lines = static_cast<int>(smaller<int64_t>(RowBatch<V>::kMostLines, count - first));
-      measure_batch({chunk.offset + first * length, length, length, lines}, groups + first);
-    }
+    for_each_row_batch<V>(chunk.offset, length, length, count, RowBatch<V>::kMostLines,
+                          [&](const RowBatch<V> batch, int64_t first)
+                              NORMOPS_BODY { measure_batch(batch, groups + first); });
   }
 
   // Squares are summed around a pivot, which comes from the first few elements. If it proves too
@@ -189,7 +188,9 @@ class GroupNorm {
         variance[group] = static_cast<S>(moments.variance);
       }
     }
-    norms_of(workspace).fill(args_.problem, tiling_.first_channel(unit), groups, mean, variance);
+    if (args_.output != nullptr) {
+      norms_of(workspace).fill(args_.problem, tiling_.first_channel(unit), groups, mean, variance);
+    }
   }
 
   template <Activation kActivation>
@@ -199,7 +200,7 @@ class GroupNorm {
     const GroupBuffers<T> io = io_;
     slices_.template write<kActivation>(chunk, io, [&](const auto& channels) NORMOPS_BODY {
       const auto norm = norms.of(channels).template with<kActivation>();
-      return [&io, norm](Position at) NORMOPS_BODY { return norm.forward(io.source_at(at)); };
+      return [&io, norm](auto at) NORMOPS_BODY { return norm.forward(io.source_at(at)); };
     });
   }
 

@@ -166,7 +166,7 @@ class GroupNormBackward {
     const auto value_for = [&](const auto& channels) NORMOPS_BODY {
       const auto norm = norms.of(channels).template with<kActivation>();
       const GroupGradient<V> terms{channels.read(slopes), channels.read(offsets)};
-      return [&io, norm, terms](Position at)
+      return [&io, norm, terms](auto at)
                  NORMOPS_BODY { return norm.backward(io.source_at(at), io.grad_at(at), terms); };
     };
     slices_.template write<kActivation>(tiling_.chunk(unit, index), io, value_for);

@@ -27,13 +27,11 @@ class GroupSlices {
     } else if (geometry_.pixels <= kWidth<V>) {
       for_each_transposed(chunk, io, visit);
     } else {
-      constexpr int64_t kLines = RowBatch<V>::kMostLines;
-      const int64_t pixels = geometry_.pixels;
-      for (int64_t first = 0; first < chunk.channels; first += kLines) {
-        const auto lines = static_cast<int>(smaller(kLines, chunk.channels - first));
-        visit(RowBatch<V>{chunk.offset + first * pixels, pixels, chunk.pixels, lines},
-              ChannelStrip<V>{chunk.first_channel + first, lines}, io);
-      }
+      const auto visit_batch = [&](const RowBatch<V> batch, int64_t first) NORMOPS_BODY {
+        visit(batch, ChannelStrip<V>{chunk.first_channel + first, batch.lines}, io);
+      };
+      for_each_row_batch<V>(chunk.offset, geometry_.pixels, chunk.pixels, chunk.channels,
+                            RowBatch<V>::kMostLines, visit_batch);
     }
   }
 
@@ -116,7 +114,7 @@ class GroupSlices {
     // write_slice would stream only those channels that it finds worth aligning one by one.
     if constexpr (kIsCheap && std::is_same_v<T, float>) {
       if (io.streams && pixels >= kWidth<V> && pixels < kLeastAligned<V>) {
-        RowStream<V> out(io.result + chunk.offset, pixels);
+        RowStream<V> out(io.result + chunk.offset, pixels, /*streams=*/true);
         for (int64_t channel = 0; channel < chunk.channels; ++channel) {
           out.write_row(io, chunk.offset + channel * pixels, value_of(channel));
         }

@@ -10,9 +10,9 @@ template <bool kBackward>
 void run(const L2NormalizeArgs& args) {
   with_dtype(args.dtype, [&](auto element) {
     using T = decltype(element);
-    constexpr int64_t kTransposed = 31;  // one sum and no exponential: a batch of rows soon wins
-    walk<kTransposed>(args.buffers.geometry, Buffers<T>::from(args.buffers),
-                      L2Normalize<VectorFor<T>, kBackward>{{}, NormFloor<Compute<T>>(args.eps)});
+    walk<LightMapLengths<T, kBackward>>(
+        args.buffers.geometry, Buffers<T>::from(args.buffers),
+        L2Normalize<VectorFor<T>, kBackward>{{}, NormFloor<Compute<T>>(args.eps)});
   });
 }
 

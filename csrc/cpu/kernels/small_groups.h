@@ -115,7 +115,7 @@ class SmallGroups {
     const auto io = columns_as_buffers<V>(columns, nullptr);
     const V count = splat<V>(slice.rows);
     // Found around the first element, a constant group's pivot is exact, however large.
-    const V first = io.source_at({slice.offset, kWidth<V>, 0});
+    const V first = io.source_at(Position{slice.offset, kWidth<V>, 0});
     const V pivot = first + sums_around(first, slice, io).first / count;
     const SumPair<V> sums = sums_around(pivot, slice, io);
     return Moments<V>::around(pivot, count, sums.first, sums.second);

@@ -9,11 +9,17 @@ void softmax(const SoftmaxArgs& args) {
   with_softmax_dtypes(args, [&](auto input, auto output) {
     using V = VectorFor<decltype(input)>;
     const auto io = Buffers<decltype(input), decltype(output)>::from(args.buffers);
+    constexpr int64_t kLanes = kWidth<V>;
+    // Longer rows of wide results gain more by streaming during the next one's exponentials.
+    constexpr bool kIsWide = sizeof(output) > 2;
     if (args.logarithmic) {
       // Every merge across lanes and every logarithm weighs more, the wider the vectors.
-      walk<std::max(kUsuallyTransposed, 7 * kWidth<V>)>(args.buffers.geometry, io, LogSoftmax<V>{});
+      constexpr int64_t kTransposed = std::max<int64_t>(kUsuallyTransposed, 7 * kLanes);
+      walk<ShortLengths<3 * kLanes, kIsWide ? 160 : 256, kTransposed>>(args.buffers.geometry, io,
+                                                                       LogSoftmax<V>{});
     } else {
-      walk<63>(args.buffers.geometry, io, Softmax<V>{});
+      walk<ShortLengths<3 * kLanes, kIsWide ? 80 : 256, 63>>(args.buffers.geometry, io,
+                                                             Softmax<V>{});
     }
   });
 }

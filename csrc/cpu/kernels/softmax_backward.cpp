@@ -7,8 +7,9 @@ namespace normops::cpu::NORMOPS_ISA {
 void softmax_backward(const SoftmaxArgs& args) {
   with_softmax_dtypes(args, [&](auto input, auto output) {
     with_flag(args.logarithmic, [&](auto logarithmic) {
-      walk(args.buffers.geometry, Buffers<decltype(output), decltype(input)>::from(args.buffers),
-           SoftmaxBackward<VectorFor<decltype(input)>, decltype(output), logarithmic.value>{});
+      walk<LightMapLengths<decltype(output), /*kReadsGrad=*/true>>(
+          args.buffers.geometry, Buffers<decltype(output), decltype(input)>::from(args.buffers),
+          SoftmaxBackward<VectorFor<decltype(input)>, decltype(output), logarithmic.value>{});
     });
   });
 }

@@ -52,11 +52,22 @@ NORMOPS_INLINE Shorts narrow_float16(Floats x) {
 }
 
 #ifdef __AVX2__
-// Two at once, rounded in 16-bit lanes: half the instructions. A NaN must be quiet, as any result
-// of arithmetic is.
-NORMOPS_INLINE std::array<Shorts, 2> narrow_bfloat16(Floats x, Floats y) {
-  using Halves = Vector<uint16_t>;
+using Halves = Vector<uint16_t>;
+
+// Rounds float32 values that are split into their upper and lower halves. In 16-bit lanes, that
+// takes half the instructions. A NaN must be quiet, as any result of arithmetic is.
+NORMOPS_INLINE Vector<long long> round_halves(Halves high, Halves low) {
   using Native = Vector<long long>;
+  // One less where `high` is even, a tie does not carry.
+  const Native rest =
+      NORMOPS_X86(subs_epu16)(reinterpret<Native>(low), reinterpret<Native>(~high & 1));
+  // Neither the signed nor the unsigned sum may wrap, or NaN would become zero.
+  const Native sum =
+      NORMOPS_X86(adds_epi16)(reinterpret<Native>(high), NORMOPS_X86(srli_epi16)(rest, 15));
+  return NORMOPS_X86(max_epu16)(sum, reinterpret<Native>(high));
+}
+
+NORMOPS_INLINE std::array<Shorts, 2> narrow_bfloat16(Floats x, Floats y) {
 #ifdef __AVX512F__
   const Halves high = shuffle<Unzip<1>>(reinterpret<Halves>(x), reinterpret<Halves>(y));
   const Halves low = shuffle<Unzip<0>>(reinterpret<Halves>(x), reinterpret<Halves>(y));
@@ -69,13 +80,7 @@ NORMOPS_INLINE std::array<Shorts, 2> narrow_bfloat16(Floats x, Floats y) {
   const auto high = reinterpret<Halves>(_mm256_unpackhi_epi64(a, b));
   const auto low = reinterpret<Halves>(_mm256_unpacklo_epi64(a, b));
 #endif
-  // One less where `high` is even, a tie does not carry.
-  const Native rest =
-      NORMOPS_X86(subs_epu16)(reinterpret<Native>(low), reinterpret<Native>(~high & 1));
-  // Neither the signed nor the unsigned sum may wrap, or NaN would become zero.
-  const Native sum =
-      NORMOPS_X86(adds_epi16)(reinterpret<Native>(high), NORMOPS_X86(srli_epi16)(rest, 15));
-  const Native rounded = NORMOPS_X86(max_epu16)(sum, reinterpret<Native>(high));
+  const auto rounded = round_halves(high, low);
 #ifdef __AVX512F__
   return {reinterpret<Shorts>(_mm512_castsi512_si256(rounded)),
           reinterpret<Shorts>(_mm512_extracti64x4_epi64(rounded, 1))};
@@ -105,7 +110,6 @@ NORMOPS_INLINE bool narrow_bfloat16_natively(const std::array<Floats, kCount>& x
   if (__builtin_expect(__builtin_cpu_supports("avx512bf16") == 0, 0)) {
     return false;
   }
-  using Halves = Vector<uint16_t>;
   __mmask32 normal = ~0U;
   unrolled<kCount / 2>([&](int pair) NORMOPS_BODY {
     __m512i both;
@@ -189,11 +193,17 @@ NORMOPS_INLINE std::array<Stored<T>, kCount> narrow_each(
   return stored;
 }
 
-// As many of x's lanes as fill a vector of doubles: part 0, or for float32 also part 1.
+// As many of x's lanes as fill a vector of 64-bit ones: part 0, or for 32 bits also part 1.
+template <class Wide, class V>
+NORMOPS_INLINE Wide part_as(V x, int part) {
+  using Element = std::remove_reference_t<decltype(Wide{}[0])>;
+  return from_lanes<Wide>([&](int lane)
+                              NORMOPS_BODY { return Element{x[part * kWidth<Wide> + lane]}; });
+}
+
 template <class V>
 NORMOPS_INLINE Doubles doubles_of(V x, int part) {
-  return from_lanes<Doubles>([&](int lane)
-                                 NORMOPS_BODY { return double{x[part * kWidth<Doubles> + lane]}; });
+  return part_as<Doubles>(x, part);
 }
 
 template <class T>

@@ -3,8 +3,9 @@
 
 #include "core/kernels.h"
 #include "cpu/runtime.h"
+#include "cpu/simd/alternate.h"
 #include "cpu/walk/column_slice.h"
-#include "cpu/walk/row_slice.h"
+#include "cpu/walk/row_batch.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
@@ -53,8 +54,14 @@ struct Buffers {
   // stores, and it is up to four times as slow.
   bool streams_row_by_row(int64_t stride) const { return streams && stride % kWidth<V> == 0; }
 
-  NORMOPS_INLINE V source_at(Position at) const { return read(source, at); }
-  NORMOPS_INLINE V grad_at(Position at) const { return read(grad, at); }
+  template <class At>
+  NORMOPS_INLINE V source_at(At at) const {
+    return read(source, at);
+  }
+  template <class At>
+  NORMOPS_INLINE V grad_at(At at) const {
+    return read(grad, at);
+  }
 
   // Writes value(position) at each of the slice's own steps.
   template <class Slice, class Value>
@@ -76,8 +83,8 @@ struct Buffers {
     });
   }
 
-  template <size_t kCount, class Value>
-  NORMOPS_INLINE void write_run(const std::array<Position, kCount>& run, const Value& value,
+  template <class At, size_t kCount, class Value>
+  NORMOPS_INLINE void write_run(const std::array<At, kCount>& run, const Value& value,
                                 bool streamed) const {
     if (run[0].next.wanted && !streamed) {
       unrolled<kCount>([&](int i) NORMOPS_BODY { look_ahead(result, run[i]); });
@@ -90,6 +97,27 @@ struct Buffers {
       unrolled<kCount>([&](int i) NORMOPS_BODY {
         store_narrowed(result + run[i].offset, stored[i], run[i].lanes);
       });
+    }
+  }
+
+  // The same for kSteps whole vectors from `offset` on.
+  template <int kSteps, class Value>
+  NORMOPS_INLINE void write_consecutive(int64_t offset, const Value& value, bool streamed) const {
+    constexpr bool kAlternates = kCanAlternate<Source> && kCanAlternate<Result> && kSteps % 2 == 0;
+    if constexpr (std::conjunction_v<std::bool_constant<kAlternates>,
+                                     std::is_invocable<Value, AlternatePosition>>) {
+      const auto values = array_of<kSteps>([&](int i) NORMOPS_BODY {
+        return value(AlternatePosition{offset + i / 2 * 2 * kWidth<V>, i % 2 != 0});
+      });
+      unrolled<kSteps / 2>([&](int pair) NORMOPS_BODY {
+        store_alternate(result + offset + 2 * pair * kWidth<V>, values[2 * pair],
+                        values[2 * pair + 1], streamed);
+      });
+    } else {
+      write_run(array_of<kSteps>([&](int i) NORMOPS_BODY {
+                  return Position{offset + i * kWidth<V>, kWidth<V>, 0};
+                }),
+                value, streamed);
     }
   }
 
@@ -113,7 +141,11 @@ struct Buffers {
     return load(buffer + at.offset, at.lanes);
   }
 
- private:
+  static NORMOPS_INLINE V read(const Source* buffer, AlternatePosition at) {
+    return load_alternate(buffer + at.offset, at.odd);
+  }
+
+ protected:
   // Where a cache line holds several vectors, only one step in so many need ask for it.
   template <class T>
   static NORMOPS_INLINE void look_ahead(const T* buffer, Position at) {
@@ -123,6 +155,7 @@ struct Buffers {
     }
   }
 
+ private:
   // A line that is part streamed and part stored is slow. So is one that waits while other rows are
   // written: up to four times as slow as plain stores on Zen 3.
   template <int kFullRows>
@@ -130,6 +163,8 @@ struct Buffers {
     return (kStoresPerLine == 1 || kFullRows == 1) && slice.stride % kWidth<V> == 0 &&
            lanes_past_alignment(result) == 0;
   }
+
+  static NORMOPS_INLINE bool fills_whole_lines(const RowBatch<V>& /*rows*/) { return false; }
 
   NORMOPS_INLINE bool fills_whole_lines(const RowSlice<V>& slice) const {
     return !kStreamsPoorly && slice.rows % kWidth<V> == 0 &&

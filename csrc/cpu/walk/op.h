@@ -2,7 +2,7 @@
 // `fold` too but keeps only the state:
 //
 //   void emit(State, Slots)
-//   void reduce_rows(geometry, io)    for contiguous rows, which need not go through slices
+//   void reduce_rows(geometry, io)    for long contiguous rows, which need not go through slices
 #pragma once
 
 #include "core/maps/map.h"
@@ -13,6 +13,7 @@ namespace normops::cpu::NORMOPS_ISA {
 
 struct ReduceOp {
   static constexpr bool kMaps = false;
+  static constexpr bool kFoldsSlowly = false;
 };
 
 // A ReduceOp has no second pass to stay in cache for, and nothing to round.
@@ -48,7 +49,8 @@ struct Slots {
 template <class Op, class Slice, class Io>
 NORMOPS_INLINE void apply_to_slice(const Op& op, const typename Op::Factors factors,
                                    const Slice& slice, const Io& io) {
-  write_slice(slice, io, [&](Position at) NORMOPS_BODY { return op.apply(factors, io, at); });
+  write_slice(slice, io,
+              [&](auto at) NORMOPS_BODY { return op.apply(of_line(factors, at), io, at); });
 }
 
 // Runs an op from start to end on reductions that lie within one slice.
@@ -66,9 +68,10 @@ NORMOPS_INLINE void run_whole(const Op& op, const Slice& slice, const Io& io,
 
 // The same for a map over a batch of rows. Unless the op has a shortcut, each is written by
 // write_row(row, value).
-template <class Op, class V, class Io, class WriteRow>
-NORMOPS_INLINE void map_rows(const Op& op, const RowBatch<V> batch, const Io& io,
+template <class Op, class Rows, class Io, class WriteRow>
+NORMOPS_INLINE void map_rows(const Op& op, const Rows batch, const Io& io,
                              [[maybe_unused]] const WriteRow& write_row) {
+  using V = typename Io::V;
   if constexpr (Op::kHasShortcut) {
     V kept[most_whole_steps<Op, Io>()];
     const V scales = op.keep(batch, io, op.survey(batch, io), kept);
@@ -79,28 +82,33 @@ NORMOPS_INLINE void map_rows(const Op& op, const RowBatch<V> batch, const Io& io
     const auto all_factors = op.finish(op.fold(batch, io));
     batch.for_each_line([&](int line) NORMOPS_BODY {
       const auto factors = spread_lane<V>(all_factors, line);
-      write_row(batch.row(line),
-                [&](Position at) NORMOPS_BODY { return op.apply(factors, io, at); });
+      write_row(batch.row(line), [&](auto at) NORMOPS_BODY { return op.apply(factors, io, at); });
     });
   }
 }
 
-// The same for rows `begin` to `end` of a contiguous array, in batches.
-template <class Op, class Io, class WriteRow>
+struct AsItIs {
+  template <class Rows>
+  NORMOPS_INLINE Rows operator()(Rows rows) const {
+    return rows;
+  }
+};
+
+// Runs map_rows on rows `begin` to `end` of a contiguous array. `view` may recast each RowBatch.
+template <class Op, class Io, class WriteRow, class View = AsItIs>
 NORMOPS_INLINE void map_row_range(const Op& op, int64_t begin, int64_t end, int64_t length,
-                                  const Io& io, const WriteRow& write_row) {
+                                  const Io& io, const WriteRow& write_row, const View& view = {}) {
   using V = typename Io::V;
   const int64_t most =
       lines_per_batch<Op, Io>(divide_up(length, kWidth<V>), RowBatch<V>::kMostLines);
-  for (int64_t first = begin; first < end; first += most) {
-    const auto lines = static_cast<int>(smaller(most, end - first));
-    map_rows(op, RowBatch<V>{first * length, length, length, lines}, io, write_row);
-  }
+  for_each_row_batch<V>(begin * length, length, length, end - begin, most,
+                        [&](const RowBatch<V> batch, int64_t /*first*/)
+                            NORMOPS_BODY { map_rows(op, view(batch), io, write_row); });
 }
 
-// The same for up to kBatchLines lines of `steps` vectors each, a pass at a time: the next pass
-// over a line must wait for a merge across lanes and a division, and meanwhile there are the other
-// lines. `line(i)` gives a slice and its slots.
+// As run_whole, for up to kBatchLines lines of `steps` vectors each, a pass at a time: the next
+// pass over a line must wait for a merge across lanes and a division, and meanwhile there are the
+// other lines. `line(i)` gives a slice and its slots.
 template <class Op, class Line, class Io>
 NORMOPS_INLINE void run_batch(const Op& op, int64_t count, [[maybe_unused]] int64_t steps,
                               const Line& line, const Io& io) {

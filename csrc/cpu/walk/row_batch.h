@@ -14,9 +14,13 @@
 namespace normops::cpu::NORMOPS_ISA {
 
 template <class V>
+inline constexpr int kLinesAtOnce = std::min(kBatchLines, kWidth<V>);
+
+template <class V>
 struct BatchPosition : Position {
   int line;
-  int64_t steps_before;  // in the earlier lines
+  int element;           // of its line, in lane 0
+  int64_t steps_before;  // with `step`, numbers the batch's vectors
 };
 
 // Spreads one line's lane over all, in a vector or a struct of nothing but vectors.
@@ -28,7 +32,7 @@ NORMOPS_INLINE Fields spread_lane(const Fields& fields, int line) {
 
 using normops::of_line;  // which the overload below would hide
 
-// A pointer is to a vector for each step, where the lines follow each other.
+// A pointer is to a vector for each step of the batch.
 template <class Value, class V>
 NORMOPS_INLINE Value of_line(Value value, const BatchPosition<V>& at) {
   if constexpr (std::is_pointer_v<Value>) {
@@ -38,9 +42,55 @@ NORMOPS_INLINE Value of_line(Value value, const BatchPosition<V>& at) {
   }
 }
 
+// A state for each line of a batch, with lanes along the line.
+template <class V, class State>
+class LineStates {
+ public:
+  static constexpr int kLines = kLinesAtOnce<V>;
+
+  // By field. GCC copies a whole struct in 16-byte pieces, and a load that spans two must wait.
+  NORMOPS_INLINE void set(int line, const State& state) {
+    const auto own = reinterpret<std::array<V, kFields>>(state);
+    unrolled<kFields>([&](int field) NORMOPS_BODY { fields_[field][line] = own[field]; });
+  }
+
+  NORMOPS_INLINE State get(int line) const {
+    return reinterpret<State>(
+        array_of<kFields>([&](int field) NORMOPS_BODY { return fields_[field][line]; }));
+  }
+
+  // Line i's lanes, merged into lane i. The last of the `lines` stands in for absent ones.
+  NORMOPS_INLINE State merged(int lines) const {
+    return PlainLanes<V>::template merge_rows<State, kLines>(merged_blocks<kLines>(0, lines));
+  }
+
+ private:
+  static constexpr int kFields = kFieldCount<State>;
+
+  // Merges each block of kCount lanes into its lane i, for line `first + i`. Lanes pair up as in
+  // merge_rows, so a row has the same bits in any batch.
+  template <int kCount>
+  NORMOPS_INLINE State merged_blocks(int first, int lines) const {
+    if constexpr (kCount == 1) {
+      return get(std::min(first, lines - 1));
+    } else {
+      constexpr int kHalf = kCount / 2;
+      const State a = merged_blocks<kHalf>(first, lines);
+      const State b = merged_blocks<kHalf>(first + kHalf, lines);
+      return merge(
+          fieldwise<V>(a, b,
+                       [](V x, V y) NORMOPS_BODY { return shuffle<SwapBlocks<kHalf, 0>>(x, y); }),
+          fieldwise<V>(a, b,
+                       [](V x, V y) NORMOPS_BODY { return shuffle<SwapBlocks<kHalf, 1>>(x, y); }));
+    }
+  }
+
+  V fields_[kFields][kLines];
+};
+
 template <class V>
 struct RowBatch {
-  static constexpr int kMostLines = std::min(kBatchLines, kWidth<V>);
+  static constexpr int kMostLines = kLinesAtOnce<V>;
 
   int64_t offset, stride;
   int64_t length;
@@ -73,54 +123,30 @@ struct RowBatch {
 
   template <class State, class Absorb>
   NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
-    States<State> states;
+    LineStates<V, State> states;
     states.set(0, empty);  // or GCC may warn that it is never set
     for_each_line([&](int line) NORMOPS_BODY {
       const auto absorb_in_line = [&](State state, Position at) NORMOPS_BODY {
-        return absorb(state, BatchPosition<V>{at, line, line * steps()});
+        return absorb(state, BatchPosition<V>{at, line, static_cast<int>(at.step) * kWidth<V>,
+                                              line * steps()});
       };
       states.set(line, row(line).reduce_by_lane(empty, absorb_in_line));
     });
     if (lines == 1) {
       return PlainLanes<V>::merge_rows(states.get(0));
     }
-    return PlainLanes<V>::template merge_rows<State, kMostLines>(merged<kMostLines>(states, 0));
-  }
-
- private:
-  // By field. GCC copies a whole struct in 16-byte pieces, and a load that spans two must wait.
-  template <class State>
-  struct States {
-    static constexpr int kFields = kFieldCount<State>;
-    V fields[kFields][kMostLines];
-
-    NORMOPS_INLINE void set(int line, const State& state) {
-      const auto own = reinterpret<std::array<V, kFields>>(state);
-      unrolled<kFields>([&](int field) NORMOPS_BODY { fields[field][line] = own[field]; });
-    }
-    NORMOPS_INLINE State get(int line) const {
-      return reinterpret<State>(
-          array_of<kFields>([&](int field) NORMOPS_BODY { return fields[field][line]; }));
-    }
-  };
-
-  // Merges each block of kCount lanes into its lane i, for line `first + i`. Lanes pair up as in
-  // merge_rows, so a row has the same bits in any batch. The last line stands in for absent ones.
-  template <int kCount, class State>
-  NORMOPS_INLINE State merged(const States<State>& states, int first) const {
-    if constexpr (kCount == 1) {
-      return states.get(std::min(first, lines - 1));
-    } else {
-      constexpr int kHalf = kCount / 2;
-      const State a = merged<kHalf>(states, first);
-      const State b = merged<kHalf>(states, first + kHalf);
-      return merge(
-          fieldwise<V>(a, b,
-                       [](V x, V y) NORMOPS_BODY { return shuffle<SwapBlocks<kHalf, 0>>(x, y); }),
-          fieldwise<V>(a, b,
-                       [](V x, V y) NORMOPS_BODY { return shuffle<SwapBlocks<kHalf, 1>>(x, y); }));
-    }
+    return states.merged(lines);
   }
 };
+
+// Calls visit(batch, its first row) on `count` rows of `length`, `stride` apart from `offset` on.
+template <class V, class Visit>
+NORMOPS_INLINE void for_each_row_batch(int64_t offset, int64_t stride, int64_t length,
+                                       int64_t count, int64_t most_lines, const Visit& visit) {
+  for (int64_t first = 0; first < count; first += most_lines) {
+    const auto lines = static_cast<int>(smaller(most_lines, count - first));
+    visit(RowBatch<V>{offset + first * stride, stride, length, lines}, first);
+  }
+}
 
 }  // namespace normops::cpu::NORMOPS_ISA

@@ -1,4 +1,4 @@
-// Streaming stores for consecutive rows that may end anywhere.
+// Whole, aligned stores for consecutive rows that may end anywhere.
 //
 // A cache line that is part streamed and part stored is slow, so the vector that spans two rows is
 // put together in registers.
@@ -6,8 +6,7 @@
 
 #include <algorithm>
 
-#include "cpu/runtime.h"
-#include "cpu/walk/slice.h"
+#include "cpu/walk/write_slice.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
@@ -19,7 +18,8 @@ class RowStream {
   // 4 KB away, and with a wait in every step, softmax took three times as long.
   static constexpr int kBurst = std::min<int>(8, 4 * kCacheLine / NORMOPS_VECTOR_BYTES);
 
-  RowStream(ScalarOf<V>* first_row, int64_t length) : row_(first_row), length_(length) {}
+  RowStream(ScalarOf<V>* first_row, int64_t length, bool streams)
+      : row_(first_row), length_(length), streams_(streams) {}
 
   // Moves on to the next row, and takes care of all that its bursts leave out.
   template <class Value>
@@ -33,7 +33,7 @@ class RowStream {
     vectors_ = (length_ - start_) / kWidth<V>;
 #pragma GCC unroll 1
     for (; (vectors_ & (kBurst - 1)) != 0; --vectors_, start_ += kWidth<V>) {
-      stream(row_ + start_, value(start_));
+      put(row_ + start_, std::array{value(start_)});
     }
     last_ = value(length_ - kWidth<V>);
     has_begun_ = true;
@@ -82,20 +82,32 @@ class RowStream {
     if (!has_begun_) {
       return store(row_, first, partial_lanes<V>(-skew));  // that row may be another thread's
     }
-    stream(row_ - skew, lane_numbers<V>() < skew ? rotated(last_, skew) : rotated(first, skew));
+    const V joined = lane_numbers<V>() < skew ? rotated(last_, skew) : rotated(first, skew);
+    put(row_ - skew, std::array{joined});
   }
 
   template <class Value>
   NORMOPS_INLINE void write_burst(int64_t step, const Value& value) const {
-    const auto element = [&](int i) NORMOPS_BODY { return start_ + (step + i) * kWidth<V>; };
-    const auto burst = array_of<kBurst>([&](int i) NORMOPS_BODY { return value(element(i)); });
-    unrolled<kBurst>([&](int i) NORMOPS_BODY { stream(row_ + element(i), burst[i]); });
+    const int64_t first = start_ + step * kWidth<V>;
+    put(row_ + first,
+        array_of<kBurst>([&](int i) NORMOPS_BODY { return value(first + i * kWidth<V>); }));
+  }
+
+  template <size_t kCount>
+  NORMOPS_INLINE void put(ScalarOf<V>* to, const std::array<V, kCount>& vectors) const {
+    if (streams_) {
+      unrolled<kCount>([&](int i) NORMOPS_BODY { stream(to + i * kWidth<V>, vectors[i]); });
+    } else {
+      prefetch_lines(to, kResultAhead, kCount * kWidth<V>);
+      unrolled<kCount>([&](int i) NORMOPS_BODY { store(to + i * kWidth<V>, vectors[i]); });
+    }
   }
 
   V last_{};  // ends where the row does
   ScalarOf<V>* row_;
   int64_t length_;
   int64_t start_ = 0, vectors_ = 0;  // of the bursts
+  bool streams_;
   bool has_begun_ = false;
 };
 

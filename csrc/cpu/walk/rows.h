@@ -128,12 +128,12 @@ constexpr bool can_keep_in_result() {
 template <class Op, class Io, class Lanes>
 void walk_rows(const Geometry geometry, Io io, const Op& op, const Lanes& lanes) {
   constexpr bool kIsPlain = RowSlice<typename Io::V, Lanes>::kIsPlain;
-  if (geometry.reduced <= most_whole_steps<Op, Io>() * lanes.rows_per_step()) {
-    if constexpr (can_stream_rows<Op, Io>() && kIsPlain) {
-      if (io.streams) {
-        return walk_streamed_rows(geometry, io, op);
-      }
+  if constexpr (can_stream_rows<Op, Io>() && kIsPlain) {
+    if (walk_streamed_rows(geometry, io, op)) {
+      return;
     }
+  }
+  if (geometry.reduced <= most_whole_steps<Op, Io>() * lanes.rows_per_step()) {
     return walk_whole_rows(geometry, io, op, lanes);
   }
   const ChunkedRows<typename Io::V, Lanes> rows{

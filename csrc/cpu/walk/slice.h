@@ -22,8 +22,15 @@ struct Lookahead {
 struct Position {
   int64_t offset;  // in elements, from the start of the buffer
   int lanes;       // that may be read and written
-  int64_t step;    // from 0 within the slice
+  int64_t step;    // from 0 within the slice, or see BatchPosition
   Lookahead next = {};
+};
+
+// The even or the odd elements of two vectors' worth. A function that treats all lanes alike can
+// accept this as well as a Position, and may then be quicker (see simd/alternate.h).
+struct AlternatePosition {
+  int64_t offset;
+  bool odd;
 };
 
 // Vectors in a map's slice: few enough for the L1 cache, and for float32 running sums.

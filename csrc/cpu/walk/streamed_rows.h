@@ -1,8 +1,8 @@
-// Contiguous rows of one slice each, whose result bypasses the cache.
+// Contiguous float32 rows that are written through a RowStream.
 #pragma once
 
 #include "cpu/runtime.h"
-#include "cpu/walk/op.h"
+#include "cpu/walk/chunk_states.h"
 #include "cpu/walk/row_stream.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -13,6 +13,15 @@ template <class Op, class Io>
 constexpr bool can_stream_rows() {
   if constexpr (Op::kMaps) {
     return sizeof(*Io::result) == sizeof(float);
+  }
+  return false;
+}
+
+// A shortcut's values are not kept where a RowStream could read them.
+template <class Op, class Io>
+constexpr bool can_stream_batches() {
+  if constexpr (can_stream_rows<Op, Io>()) {
+    return !Op::kHasShortcut;
   }
   return false;
 }
@@ -31,11 +40,11 @@ struct StaggeredBuffers : Io {
 
 // An op that takes exponentials in one pass and writes in another keeps either the CPU or the
 // memory busy, never both. With each row written during the arithmetic of the next, it is up to
-// twice as fast.
+// twice as fast if the result streams, and about 10% faster if a long row is in cache.
 template <class Op, class Io>
 void stagger_rows(int64_t begin, int64_t end, int64_t length, const Io io, const Op& op) {
   using V = typename Io::V;
-  RowStream<V> out(io.result + begin * length, length);
+  RowStream<V> out(io.result + begin * length, length, Op::kHasShortcut || io.streams);
   int64_t out_offset = 0;
   V kept[Op::kHasShortcut ? kMapSteps : 1];
   std::conditional_t<Op::kHasShortcut, V, typename Op::Factors> factors{};
@@ -47,14 +56,26 @@ void stagger_rows(int64_t begin, int64_t end, int64_t length, const Io io, const
       return op.apply(factors, io, Position{out_offset + element, kWidth<V>, 0});
     }
   };
-  const auto meanwhile = [&](Position at) NORMOPS_BODY { out.write_at_step(at.step, value); };
-  const StaggeredBuffers<Io, decltype(meanwhile)> staggered{io, meanwhile};
+  const auto staggered_from = [&](int64_t first_step) NORMOPS_BODY {
+    const auto meanwhile = [&out, &value, first_step](Position at)
+                               NORMOPS_BODY { out.write_at_step(first_step + at.step, value); };
+    return StaggeredBuffers<Io, decltype(meanwhile)>{io, meanwhile};
+  };
+  constexpr int64_t kChunk = kMapSteps * kWidth<V>;
+  const int64_t chunks = divide_up(length, kChunk);
+  const Scratch scratch(chunks * sizeof(typename Op::State));
   for (int64_t row = begin; row < end; ++row) {
     const RowSlice<V> slice{{}, row * length, 0, length};
     if constexpr (Op::kHasShortcut) {
-      factors = op.keep(slice, staggered, op.survey(slice, io), kept);
+      factors = op.keep(slice, staggered_from(0), op.survey(slice, io), kept);
     } else {
-      factors = op.finish(op.fold(slice, staggered));
+      auto* states = scratch.as<typename Op::State>();
+      for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+        states[chunk] =
+            op.fold(slice.part(chunk * kChunk, kChunk), staggered_from(chunk * kMapSteps));
+      }
+      merge_pairwise(states, chunks, 1);
+      factors = op.finish(states[0]);
     }
     out_offset = slice.offset;
     out.begin_row(value);
@@ -64,31 +85,52 @@ void stagger_rows(int64_t begin, int64_t end, int64_t length, const Io io, const
 }
 
 template <class Op, class Io>
-void stream_batches(int64_t begin, int64_t end, int64_t length, const Io io, const Op& op) {
+bool should_stagger(const Geometry& geometry, const Io& io) {
+  const int64_t length = geometry.reduced;
+  const int64_t chunks = divide_up(length, kMapSteps * kWidth<typename Io::V>);
+  if constexpr (Op::kHasShortcut) {
+    return chunks == 1 && io.streams;
+  } else if (chunks == 1) {
+    // On shorter rows, log-softmax gains more by sharing its logarithm within a batch.
+    return length >= 256 && io.streams;
+  } else {
+    return !splits_units({geometry.outer, chunks, length, 0});
+  }
+}
+
+template <class Op, class Io, class View = AsItIs>
+void stream_batches(int64_t begin, int64_t end, int64_t length, const Io io, const Op& op,
+                    const View& view = {}) {
   using V = typename Io::V;
-  RowStream<V> out(io.result + begin * length, length);
-  map_row_range(op, begin, end, length, io,
-                [&](const RowSlice<V>& row, const auto& value)
-                    NORMOPS_BODY { out.write_row(io, row.offset, value); });
+  RowStream<V> out(io.result + begin * length, length, /*streams=*/true);
+  map_row_range(
+      op, begin, end, length, io,
+      [&](const RowSlice<V>& row, const auto& value)
+          NORMOPS_BODY { out.write_row(io, row.offset, value); },
+      view);
   out.end_last_row();
 }
 
+// Returns false, having done nothing, where a RowStream would not help.
 template <class Op, class Io>
-void walk_streamed_rows(const Geometry geometry, Io io, const Op& op) {
-  // On shorter rows, log-softmax gains more by sharing its logarithm within a batch.
-  constexpr int64_t kLeastStaggered = 256;
+bool walk_streamed_rows(const Geometry geometry, Io io, const Op& op) {
   const int64_t length = geometry.reduced;
-  io.ahead = prefetch_distance(length);
-  parallel_for(geometry.outer, length, [&](int64_t begin, int64_t end) {
-    if constexpr (Op::kFoldsSlowly) {
-      if (Op::kHasShortcut || length >= kLeastStaggered) {
-        return stagger_rows(begin, end, length, io, op);
-      }
+  io.ahead = kPrefetchElements;
+  if constexpr (Op::kFoldsSlowly) {
+    if (should_stagger<Op>(geometry, io)) {
+      parallel_for(geometry.outer, length,
+                   [&](int64_t begin, int64_t end) { stagger_rows(begin, end, length, io, op); });
+      return true;
     }
-    if constexpr (!Op::kHasShortcut) {
-      stream_batches(begin, end, length, io, op);
+  }
+  if constexpr (can_stream_batches<Op, Io>()) {
+    if (io.streams && length <= kMapSteps * kWidth<typename Io::V>) {
+      parallel_for(geometry.outer, length,
+                   [&](int64_t begin, int64_t end) { stream_batches(begin, end, length, io, op); });
+      return true;
     }
-  });
+  }
+  return false;
 }
 
 }  // namespace normops::cpu::NORMOPS_ISA

@@ -3,22 +3,38 @@
 
 #include "cpu/walk/columns.h"
 #include "cpu/walk/rows.h"
+#include "cpu/walk/rows_abreast.h"
 #include "cpu/walk/short_rows.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
+// How an op takes short lines: contiguous rows of kFrom to kTo elements abreast, and otherwise
+// samples of up to kTransposed by transposition. Each op has its measured limits.
+template <int64_t kFrom, int64_t kTo, int64_t kTransposed = kUsuallyTransposed>
+struct ShortLengths {
+  static_assert(kTo <= kMapSteps && kTransposed <= kShortSample, "the stack arrays hold no more");
+  static constexpr int64_t kLeastAbreast = kFrom, kMostAbreast = kTo, kMostTransposed = kTransposed;
+};
+
+// For a map with little arithmetic. With a gradient and wide elements, four rows at a time soon
+// lose to one.
+template <class T, bool kReadsGrad>
+using LightMapLengths =
+    ShortLengths<kWidth<VectorFor<T>>, (kReadsGrad && sizeof(T) > 2) ? kUsuallyTransposed : 112>;
+
 // The choice ignores `outer`, so that a sample's result does not depend on the batch.
-//
-// Up to kTransposed elements in a sample, transposing costs less than merging across lanes. More
-// merges or a dearer finish move it up. Only plain rows, which merge in batches, can have it lower.
-template <int64_t kTransposed = kUsuallyTransposed, class Op, class Io>
+template <class Short, class Op, class Io>
 void walk(const Geometry& geometry, const Io& io, const Op& op) {
-  static_assert(kTransposed <= kShortSample);
   using V = typename Io::V;
+  static_assert(Short::kLeastAbreast >= kWidth<V>);
   if (geometry.inner < kWidth<V>) {
-    constexpr auto kTransposedIfPacked = std::max<int64_t>(kTransposed, kUsuallyTransposed);
-    const int64_t transposed = geometry.inner == 1 ? kTransposed : kTransposedIfPacked;
-    if (geometry.reduced * geometry.inner <= transposed) {
+    const int64_t sample = geometry.reduced * geometry.inner;
+    if constexpr (kIsFloat32<V>) {  // float64 is not worth the compile time
+      if (geometry.inner == 1 && sample >= Short::kLeastAbreast && sample <= Short::kMostAbreast) {
+        return walk_rows_abreast(geometry, io, op);
+      }
+    }
+    if (sample <= Short::kMostTransposed) {
       walk_short_rows(geometry, io, op);
     } else if (geometry.inner > 1) {
       walk_rows(geometry, io, op, PackedLanes<V>(geometry.inner));
@@ -28,9 +44,9 @@ void walk(const Geometry& geometry, const Io& io, const Op& op) {
       op.reduce_rows(geometry, io);
     }
   } else if (geometry.reduced <= kColumnRows) {
-    walk_whole_columns</*kPrefetches=*/false>(geometry, io, op);
+    walk_whole_columns</*kIsTall=*/false>(geometry, io, op);
   } else if (is_small_sample<Op, Io>(geometry)) {
-    walk_whole_columns</*kPrefetches=*/true>(geometry, io, op);
+    walk_whole_columns</*kIsTall=*/true>(geometry, io, op);
   } else {
     walk_column_tiles(geometry, io, op);
   }

@@ -12,12 +12,6 @@ inline constexpr int64_t kResultAhead = 2048;
 template <class V>
 inline constexpr int64_t kLeastAligned = 64 * kWidth<V>;
 
-template <class V, int kSteps>
-NORMOPS_INLINE std::array<Position, kSteps> run_from(int64_t offset) {
-  return array_of<kSteps>(
-      [&](int i) NORMOPS_BODY { return Position{offset + i * kWidth<V>, kWidth<V>, 0}; });
-}
-
 // Writes value(position) all over a slice. Positions need not be the slice's own steps.
 template <class Slice, class Io, class Value>
 NORMOPS_INLINE void write_slice(const Slice& slice, const Io& io, const Value& value) {
@@ -42,7 +36,7 @@ NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Va
       } else {
         prefetch_lines(io.result, next + kResultAhead, kRun);
       }
-      io.write_run(run_from<V, steps.value>(next), value, streamed);
+      io.template write_consecutive<steps.value>(next, value, streamed);
     }
   };
   // Two rounds of single steps, around the runs, share one copy of the code.
@@ -72,7 +66,7 @@ NORMOPS_INLINE void write_cheap_slice(const RowSlice<V>& slice, const Io& io, co
       int64_t next = slice.offset;
       const auto write_run = [&](auto steps) NORMOPS_BODY {
         prefetch_lines(io.result, next + kResultAhead, steps.value * kWidth<V>);
-        io.write_run(run_from<V, steps.value>(next), value, /*streamed=*/false);
+        io.template write_consecutive<steps.value>(next, value, /*streamed=*/false);
         next += steps.value * kWidth<V>;
       };
 #pragma GCC unroll 1

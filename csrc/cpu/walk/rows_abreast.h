@@ -1,0 +1,148 @@
+// Rows of a few vectors, whose own loops would spend more on starting and ending than on the
+// elements. Up to four take each step together, and the last step reaches back to be whole.
+#pragma once
+
+#include "cpu/runtime.h"
+#include "cpu/walk/streamed_rows.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+
+// Each row must hold at least a vector's worth.
+template <class V>
+struct RowsAbreast : RowBatch<V> {
+  using RowBatch<V>::kMostLines;
+  using RowBatch<V>::length;
+  using RowBatch<V>::offset;
+  static constexpr int kAbreast = std::min(4, kMostLines);
+  static constexpr int64_t first_row = 0;  // NOLINT(readability-identifier-naming): as in a slice
+
+  const int64_t* starts;  // of each line, from `offset`
+
+  // These would give a RowBatch, which sums in another order.
+  void prefetching() const = delete;
+  void part() const = delete;
+
+  static NORMOPS_INLINE IndexOf<V> row_at(const BatchPosition<V>& at) {
+    return lane_numbers<V>() + splat_index<V>(at.element);
+  }
+
+  template <class State, class Absorb>
+  NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
+    LineStates<V, State> states;
+    const int64_t last = length - kWidth<V>;
+#pragma GCC unroll 1
+    for (int first = 0; first < kMostLines; first += kAbreast) {
+      auto running = array_of<kAbreast>([&](int /*i*/) NORMOPS_BODY { return empty; });
+      int64_t step = 0;
+#pragma GCC unroll 1
+      for (; step * kWidth<V> <= last; ++step) {
+        const auto run = run_at(first, step, step * kWidth<V>, this->prefetches);
+        unrolled<kAbreast>([&](int i) NORMOPS_BODY { running[i] = absorb(running[i], run[i]); });
+      }
+      if (const int left = partial_lanes<V>(length); left != 0) {
+        const auto run = run_at(first, step, last, this->prefetches);
+        const auto is_new = lane_numbers<V>() >= kWidth<V> - left;
+        unrolled<kAbreast>([&](int i) NORMOPS_BODY {
+          running[i] = fieldwise<V>(running[i], absorb(running[i], run[i]),
+                                    [&](V old, V now) NORMOPS_BODY { return is_new ? now : old; });
+        });
+      }
+      unrolled<kAbreast>([&](int i) NORMOPS_BODY { states.set(first + i, running[i]); });
+    }
+    return states.merged(kMostLines);
+  }
+
+  template <class Visit>
+  NORMOPS_INLINE void for_each_run(const Visit& visit) const {
+#pragma GCC unroll 1
+    for (int first = 0; first < kMostLines; first += kAbreast) {
+#pragma GCC unroll 1
+      for (int64_t step = 0; step * kWidth<V> < length; ++step) {
+        const int64_t element = smaller(step * kWidth<V>, length - kWidth<V>);
+        visit(run_at(first, step, element, /*looks_ahead=*/false));
+      }
+    }
+  }
+
+ private:
+  // The hardware prefetcher does not follow four short rows, so later ones are fetched in order.
+  NORMOPS_INLINE auto run_at(int first, int64_t step, int64_t element, bool looks_ahead) const {
+    constexpr int64_t kAhead = 1536;
+    const int64_t ahead = offset + first * length + step * kAbreast * kWidth<V> + kAhead;
+    return array_of<kAbreast>([&](int i) NORMOPS_BODY {
+      const Position at{
+          offset + starts[first + i] + element, kWidth<V>, i, {looks_ahead, ahead + i * kWidth<V>}};
+      return BatchPosition<V>{at, first + i, static_cast<int>(element),
+                              first * this->steps() + step * kAbreast};
+    });
+  }
+};
+
+// Recasts a RowBatch as RowsAbreast. Its last line is taken again in place of absent ones, so that
+// a row has the same bits in any batch. A table spares the loops that clamping.
+template <class V>
+class AbreastView {
+ public:
+  explicit AbreastView(int64_t length) {
+    for (int last = 0; last < kLines; ++last) {
+      for (int line = 0; line < kLines; ++line) {
+        starts_[last][line] = std::min(line, last) * length;
+      }
+    }
+  }
+
+  NORMOPS_INLINE RowsAbreast<V> operator()(RowBatch<V> batch) const {
+    return {batch, starts_[batch.lines - 1]};
+  }
+
+ private:
+  static constexpr int kLines = RowBatch<V>::kMostLines;
+  int64_t starts_[kLines][kLines];
+};
+
+// A slow pass has the time to prefetch both buffers.
+template <class Io>
+struct AbreastBuffers : Io {
+  NORMOPS_INLINE void begin_slow_step(Position at) const {
+    at.next.wanted = true;
+    Io::look_ahead(this->source, at);
+    Io::look_ahead(this->result, at);
+  }
+  NORMOPS_INLINE void prefetch_result(Position /*at*/) const {}
+};
+
+template <class Op, class Io, class V>
+NORMOPS_INLINE void run_rows_abreast(int64_t begin, int64_t end, int64_t length, const Io io,
+                                     const Op& op, const AbreastView<V>& abreast) {
+  constexpr int64_t kLines = RowBatch<V>::kMostLines;
+  const int64_t steps = kLines * divide_up(length, kWidth<V>);
+  const int64_t most = lines_per_batch<Op, Io>(steps, kBatchLines) * kLines;
+  for (int64_t first = begin; first < end; first += most) {
+    const auto line = [&](int64_t i) NORMOPS_BODY {
+      const int64_t row = first + i * kLines;
+      const auto lines = static_cast<int>(smaller(kLines, end - row));
+      return std::pair{abreast(RowBatch<V>{row * length, length, length, lines, !Op::kFoldsSlowly}),
+                       Slots{row, 1, lines}};
+    };
+    run_batch(op, divide_up(smaller(most, end - first), kLines), steps, line, io);
+  }
+}
+
+template <class Op, class Io>
+void walk_rows_abreast(const Geometry geometry, Io io, const Op& op) {
+  using V = typename Io::V;
+  constexpr int64_t kLeastStreamed = 3 * kWidth<V>;  // shorter rows lose more by joining their ends
+  const int64_t length = geometry.reduced;
+  io.ahead = kPrefetchElements;
+  parallel_for(geometry.outer, length, [&](int64_t begin, int64_t end) {
+    const AbreastView<V> abreast(length);
+    if constexpr (can_stream_batches<Op, Io>()) {
+      if (io.streams && length >= kLeastStreamed) {
+        return stream_batches(begin, end, length, io, op, abreast);
+      }
+    }
+    run_rows_abreast(begin, end, length, AbreastBuffers<Io>{io}, op, abreast);
+  });
+}
+
+}  // namespace normops::cpu::NORMOPS_ISA
