@@ -37,6 +37,8 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
     ("name", "sample", "layout"),
     [
         ("softmax", (512,), torch.clone),
+        ("softmax", (33,), torch.clone),
+        ("softmax", (64,), torch.clone),
         ("softmax", (77,), torch.clone),
         ("softmax", (197,), torch.clone),
         ("softmax", (50257,), torch.clone),
@@ -46,6 +48,8 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
         ("log_softmax", (50257,), torch.clone),
         ("log_softmax", (20, 64), torch.clone),
         ("log_softmax", (200, 2048), torch.clone),
+        ("l2_normalize", (16,), torch.clone),
+        ("l2_normalize", (25,), torch.clone),
         ("l2_normalize", (33,), torch.clone),
         ("l2_normalize", (67,), torch.clone),
         ("l2_normalize", (1027,), torch.clone),
@@ -73,13 +77,13 @@ def test_a_result_too_large_for_the_cache_equals_its_parts(name, sample, layout,
         assert torch.equal(result, torch.cat(pieces))
 
 
-@pytest.mark.parametrize("length", [211, 256, 301, 9008])
+@pytest.mark.parametrize("length", [127, 211, 256, 301, 9008])
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_streamed_rows_are_not_spoiled_by_their_neighbours(name, length):
     """A short one is written while the next is computed. 16-bit rows are widened on the way."""
     rows = torch.randn(7, length, dtype=torch.bfloat16)
     rows[2, : length // 2] = -math.inf
-    rows[1, 3], rows[3, 200], rows[5] = math.nan, math.inf, -math.inf
+    rows[1, 3], rows[3, -11], rows[5] = math.nan, math.inf, -math.inf
     rows[6, 9], rows[6, 100] = math.inf, math.nan
     repeats = math.ceil(0.3 * last_level_cache_bytes() / rows.nbytes)
     expected = getattr(ops, name)(rows, [1], torch.float32).repeat(repeats, 1)

@@ -35,9 +35,9 @@ struct MapOp {
   static constexpr bool kSurveys = false;
   // Set by an op with `map_whole(slice, io)`, a shortcut for a line that is a single slice.
   // It must also offer the three passes of that apart: `survey`, `keep` and `write_kept`, which
-  // multiplies what was kept by the scale that `keep` returned. For a part of a longer line,
-  // `fold_keeping` hands over values, and the `scale` of `factors_of_part` turns them into what
-  // `apply` would give with those factors.
+  // multiplies what was kept by the scale that `keep` returned. `keep_with` hands those values to
+  // a function instead. For a part of a longer line, so does `fold_keeping`, and the `scale` of
+  // `factors_of_part` turns them into what `apply` would give with those factors.
   static constexpr bool kHasShortcut = false;
 };
 

@@ -58,10 +58,16 @@ struct Softmax : ShiftedByMaximum {
 
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE V keep(const Slice& slice, const Io& io, V maximum, V* powers) const {
-    return 1 / sum_powers(slice, io, maximum, [&](auto at, V power) NORMOPS_BODY {
-             io.prefetch_result(at);
-             of_line(powers, at)[at.step] = power;
-           });
+    return keep_with(slice, io, maximum, [&](auto at, V power) NORMOPS_BODY {
+      io.prefetch_result(at);
+      of_line(powers, at)[at.step] = power;
+    });
+  }
+
+  template <class Slice, class Io, class Keep>
+  NORMOPS_KERNEL_CODE V keep_with(const Slice& slice, const Io& io, V maximum,
+                                  const Keep& put) const {
+    return 1 / sum_powers(slice, io, maximum, put);
   }
 
   template <class Slice, class Io>

@@ -223,11 +223,12 @@ void extrema(const ExtremaArgs& args) {
       // RowExtrema takes twice as many 16-bit elements in a step, and so wins sooner.
       constexpr bool kIsWide = sizeof(T) > 2;
       if (args.ends[0].indices != nullptr) {
-        walk<ShortLengths<4 * kLanes, kIsWide ? 256 : kShortSample, kShortSample>>(
+        constexpr int64_t kMost = std::min(kIsWide ? 256 : 24 * kLanes, kMapSteps);
+        walk<ShortLengths<(2 + 2 * kEnds) * kLanes, kMost, kShortSample>>(
             args.geometry, io, IndexedExtrema<T, kEnds>(args.ends));
       } else {
-        walk<ShortLengths<2 * kLanes, kIsWide ? 128 : 96, 96>>(args.geometry, io,
-                                                               Extrema<T, kEnds>(args.ends));
+        constexpr int64_t kMost = kLanes > 8 ? 256 : (kIsWide ? 128 : 96);
+        walk<ShortLengths<2 * kLanes, kMost, 96>>(args.geometry, io, Extrema<T, kEnds>(args.ends));
       }
     });
   });

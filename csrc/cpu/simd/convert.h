@@ -197,6 +197,15 @@ NORMOPS_INLINE std::array<Stored<T>, kCount> narrow_each(
 template <class Wide, class V>
 NORMOPS_INLINE Wide part_as(V x, int part) {
   using Element = std::remove_reference_t<decltype(Wide{}[0])>;
+#ifdef __AVX512F__
+  // GCC would widen integers one lane at a time. The masked forms spare it a false warning.
+  if constexpr (std::is_same_v<V, Vector<int32_t>>) {
+    const auto bits = reinterpret<__m512i>(x);
+    const __m256i half = part == 0 ? _mm512_maskz_extracti64x4_epi64(0xF, bits, 0)
+                                   : _mm512_maskz_extracti64x4_epi64(0xF, bits, 1);
+    return reinterpret<Wide>(_mm512_maskz_cvtepi32_epi64(0xFF, half));
+  }
+#endif
   return from_lanes<Wide>([&](int lane)
                               NORMOPS_BODY { return Element{x[part * kWidth<Wide> + lane]}; });
 }

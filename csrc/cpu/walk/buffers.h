@@ -54,6 +54,12 @@ struct Buffers {
   // stores, and it is up to four times as slow.
   bool streams_row_by_row(int64_t stride) const { return streams && stride % kWidth<V> == 0; }
 
+  // Rows that are written in turns stream only if they are whole lines, of at most two stores.
+  bool streams_abreast(int64_t length) const {
+    return streams && sizeof(V) == kCacheLine && length % (kStoresPerLine * kWidth<V>) == 0 &&
+           reinterpret_cast<uintptr_t>(result) % kCacheLine == 0;
+  }
+
   template <class At>
   NORMOPS_INLINE V source_at(At at) const {
     return read(source, at);
@@ -164,7 +170,10 @@ struct Buffers {
            lanes_past_alignment(result) == 0;
   }
 
-  static NORMOPS_INLINE bool fills_whole_lines(const RowBatch<V>& /*rows*/) { return false; }
+  // Rows abreast have asked streams_abreast.
+  static NORMOPS_INLINE bool fills_whole_lines(const RowBatch<V>& /*rows*/) {
+    return sizeof(V) == kCacheLine;
+  }
 
   NORMOPS_INLINE bool fills_whole_lines(const RowSlice<V>& slice) const {
     return !kStreamsPoorly && slice.rows % kWidth<V> == 0 &&

@@ -94,16 +94,25 @@ struct AsItIs {
   }
 };
 
-// Runs map_rows on rows `begin` to `end` of a contiguous array. `view` may recast each RowBatch.
-template <class Op, class Io, class WriteRow, class View = AsItIs>
-NORMOPS_INLINE void map_row_range(const Op& op, int64_t begin, int64_t end, int64_t length,
-                                  const Io& io, const WriteRow& write_row, const View& view = {}) {
+// Calls visit(batch) on rows `begin` to `end` of a contiguous array, as many as fit the L1 cache.
+template <class Op, class Io, class Visit>
+NORMOPS_INLINE void for_each_cached_batch(int64_t begin, int64_t end, int64_t length,
+                                          const Visit& visit) {
   using V = typename Io::V;
   const int64_t most =
       lines_per_batch<Op, Io>(divide_up(length, kWidth<V>), RowBatch<V>::kMostLines);
   for_each_row_batch<V>(begin * length, length, length, end - begin, most,
                         [&](const RowBatch<V> batch, int64_t /*first*/)
-                            NORMOPS_BODY { map_rows(op, view(batch), io, write_row); });
+                            NORMOPS_BODY { visit(batch); });
+}
+
+// Runs map_rows on those. `view` may recast each RowBatch.
+template <class Op, class Io, class WriteRow, class View = AsItIs>
+NORMOPS_INLINE void map_row_range(const Op& op, int64_t begin, int64_t end, int64_t length,
+                                  const Io& io, const WriteRow& write_row, const View& view = {}) {
+  for_each_cached_batch<Op, Io>(begin, end, length, [&](const auto batch) NORMOPS_BODY {
+    map_rows(op, view(batch), io, write_row);
+  });
 }
 
 // As run_whole, for up to kBatchLines lines of `steps` vectors each, a pass at a time: the next

@@ -67,7 +67,7 @@ struct RowsAbreast : RowBatch<V> {
  private:
   // The hardware prefetcher does not follow four short rows, so later ones are fetched in order.
   NORMOPS_INLINE auto run_at(int first, int64_t step, int64_t element, bool looks_ahead) const {
-    constexpr int64_t kAhead = 1536;
+    constexpr int64_t kAhead = 192 * kWidth<V>;
     const int64_t ahead = offset + first * length + step * kAbreast * kWidth<V> + kAhead;
     return array_of<kAbreast>([&](int i) NORMOPS_BODY {
       const Position at{
@@ -106,7 +106,9 @@ struct AbreastBuffers : Io {
   NORMOPS_INLINE void begin_slow_step(Position at) const {
     at.next.wanted = true;
     Io::look_ahead(this->source, at);
-    Io::look_ahead(this->result, at);
+    if (!this->streams) {
+      Io::look_ahead(this->result, at);
+    }
   }
   NORMOPS_INLINE void prefetch_result(Position /*at*/) const {}
 };
@@ -131,17 +133,24 @@ NORMOPS_INLINE void run_rows_abreast(int64_t begin, int64_t end, int64_t length,
 template <class Op, class Io>
 void walk_rows_abreast(const Geometry geometry, Io io, const Op& op) {
   using V = typename Io::V;
-  constexpr int64_t kLeastStreamed = 3 * kWidth<V>;  // shorter rows lose more by joining their ends
+  constexpr int64_t kLeastStreamed = 24;  // shorter rows lose more by joining their ends
   const int64_t length = geometry.reduced;
   io.ahead = kPrefetchElements;
   parallel_for(geometry.outer, length, [&](int64_t begin, int64_t end) {
     const AbreastView<V> abreast(length);
+    const bool joins_rows = io.streams && length >= kLeastStreamed;
     if constexpr (can_stream_batches<Op, Io>()) {
-      if (io.streams && length >= kLeastStreamed) {
+      if (joins_rows) {
         return stream_batches(begin, end, length, io, op, abreast);
       }
+    } else if constexpr (can_stream_rows<Op, Io>() && sizeof(V) == kCacheLine) {
+      if (joins_rows) {  // narrower vectors leave a softmax bound by arithmetic
+        return stream_kept_batches(begin, end, length, io, op, abreast);
+      }
     }
-    run_rows_abreast(begin, end, length, AbreastBuffers<Io>{io}, op, abreast);
+    AbreastBuffers<Io> own_io{io};
+    own_io.streams = io.streams_abreast(length);
+    run_rows_abreast(begin, end, length, own_io, op, abreast);
   });
 }
 

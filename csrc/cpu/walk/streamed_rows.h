@@ -17,7 +17,7 @@ constexpr bool can_stream_rows() {
   return false;
 }
 
-// A shortcut's values are not kept where a RowStream could read them.
+// For stream_batches. An op with a shortcut needs stream_kept_batches instead.
 template <class Op, class Io>
 constexpr bool can_stream_batches() {
   if constexpr (can_stream_rows<Op, Io>()) {
@@ -108,6 +108,31 @@ void stream_batches(int64_t begin, int64_t end, int64_t length, const Io io, con
       [&](const RowSlice<V>& row, const auto& value)
           NORMOPS_BODY { out.write_row(io, row.offset, value); },
       view);
+  out.end_last_row();
+}
+
+// The same for an op with a shortcut. Its values are kept as they lie in memory, where a RowStream
+// can read them from any element on.
+template <class Op, class Io, class View>
+void stream_kept_batches(int64_t begin, int64_t end, int64_t length, const Io io, const Op& op,
+                         const View& view) {
+  using V = typename Io::V;
+  RowStream<V> out(io.result + begin * length, length, /*streams=*/true);
+  ScalarOf<V> kept[kMapSteps * kWidth<V>];
+  for_each_cached_batch<Op, Io>(begin, end, length, [&](const RowBatch<V> batch) NORMOPS_BODY {
+    const auto rows = view(batch);
+    const V scales =
+        op.keep_with(rows, io, op.survey(rows, io), [&](Position at, V value) NORMOPS_BODY {
+          store(kept + (at.offset - batch.offset), value);
+        });
+    batch.for_each_line([&](int line) NORMOPS_BODY {
+      const V scale = spread_lane<V>(scales, line);
+      const auto value = [&](int64_t element)
+                             NORMOPS_BODY { return load(kept + line * length + element) * scale; };
+      out.begin_row(value);
+      out.write_rest(value);
+    });
+  });
   out.end_last_row();
 }
 
