@@ -36,11 +36,11 @@ struct RowsAbreast : RowBatch<V> {
       int64_t step = 0;
 #pragma GCC unroll 1
       for (; step * kWidth<V> <= last; ++step) {
-        const auto run = run_at(first, step, step * kWidth<V>, this->prefetches);
+        const auto run = run_at(first, step, step * kWidth<V>);
         unrolled<kAbreast>([&](int i) NORMOPS_BODY { running[i] = absorb(running[i], run[i]); });
       }
       if (const int left = partial_lanes<V>(length); left != 0) {
-        const auto run = run_at(first, step, last, this->prefetches);
+        const auto run = run_at(first, step, last);
         const auto is_new = lane_numbers<V>() >= kWidth<V> - left;
         unrolled<kAbreast>([&](int i) NORMOPS_BODY {
           running[i] = fieldwise<V>(running[i], absorb(running[i], run[i]),
@@ -58,20 +58,19 @@ struct RowsAbreast : RowBatch<V> {
     for (int first = 0; first < kMostLines; first += kAbreast) {
 #pragma GCC unroll 1
       for (int64_t step = 0; step * kWidth<V> < length; ++step) {
-        const int64_t element = smaller(step * kWidth<V>, length - kWidth<V>);
-        visit(run_at(first, step, element, /*looks_ahead=*/false));
+        visit(run_at(first, step, smaller(step * kWidth<V>, length - kWidth<V>)));
       }
     }
   }
 
  private:
   // The hardware prefetcher does not follow four short rows, so later ones are fetched in order.
-  NORMOPS_INLINE auto run_at(int first, int64_t step, int64_t element, bool looks_ahead) const {
+  NORMOPS_INLINE auto run_at(int first, int64_t step, int64_t element) const {
     constexpr int64_t kAhead = 192 * kWidth<V>;
     const int64_t ahead = offset + first * length + step * kAbreast * kWidth<V> + kAhead;
     return array_of<kAbreast>([&](int i) NORMOPS_BODY {
-      const Position at{
-          offset + starts[first + i] + element, kWidth<V>, i, {looks_ahead, ahead + i * kWidth<V>}};
+      const Lookahead next{this->prefetches, ahead + i * kWidth<V>};
+      const Position at{offset + starts[first + i] + element, kWidth<V>, i, next};
       return BatchPosition<V>{at, first + i, static_cast<int>(element),
                               first * this->steps() + step * kAbreast};
     });
@@ -100,9 +99,19 @@ class AbreastView {
   int64_t starts_[kLines][kLines];
 };
 
-// A slow pass has the time to prefetch both buffers.
+// Prefetches each buffer once. Without that, a result that is not in cache takes twice as long.
 template <class Io>
 struct AbreastBuffers : Io {
+  template <class Value>
+  NORMOPS_INLINE void write_steps(const RowsAbreast<typename Io::V>& rows,
+                                  const Value& value) const {
+    Io::write_steps(rows, [&](auto at) NORMOPS_BODY {
+      at.next.wanted = false;  // for the inputs, which the first pass has asked for
+      return value(at);
+    });
+  }
+
+  // A slow pass has the time for both.
   NORMOPS_INLINE void begin_slow_step(Position at) const {
     at.next.wanted = true;
     Io::look_ahead(this->source, at);
@@ -130,22 +139,44 @@ NORMOPS_INLINE void run_rows_abreast(int64_t begin, int64_t end, int64_t length,
   }
 }
 
+// Takes only the first passes abreast, and writes one row after another, if that is faster: where
+// memory is the bound. Returns whether it did.
+template <class Op, class Io, class V>
+NORMOPS_INLINE bool write_rows_in_order(int64_t begin, int64_t end, int64_t length, const Io io,
+                                        const Op& op, const AbreastView<V>& abreast) {
+  constexpr int64_t kLeastStreamed = 24;  // shorter rows lose more by joining their ends
+  constexpr int64_t kLeastCached = 32;
+  if (io.streams && length >= kLeastStreamed) {
+    if constexpr (can_stream_batches<Op, Io>()) {
+      stream_batches(begin, end, length, io, op, abreast);
+      return true;
+    } else if constexpr (sizeof(V) == kCacheLine) {  // or the arithmetic is the bound
+      stream_kept_batches(begin, end, length, io, op, abreast);
+      return true;
+    }
+  }
+  if constexpr (!Op::kFoldsSlowly) {
+    if (length >= kLeastCached) {
+      map_row_range(
+          op, begin, end, length, io,
+          [&](const RowSlice<V>& row, const auto& value)
+              NORMOPS_BODY { write_cheap_slice(row, io, value); },
+          abreast);
+      return true;
+    }
+  }
+  return false;
+}
+
 template <class Op, class Io>
 void walk_rows_abreast(const Geometry geometry, Io io, const Op& op) {
-  using V = typename Io::V;
-  constexpr int64_t kLeastStreamed = 24;  // shorter rows lose more by joining their ends
   const int64_t length = geometry.reduced;
   io.ahead = kPrefetchElements;
   parallel_for(geometry.outer, length, [&](int64_t begin, int64_t end) {
-    const AbreastView<V> abreast(length);
-    const bool joins_rows = io.streams && length >= kLeastStreamed;
-    if constexpr (can_stream_batches<Op, Io>()) {
-      if (joins_rows) {
-        return stream_batches(begin, end, length, io, op, abreast);
-      }
-    } else if constexpr (can_stream_rows<Op, Io>() && sizeof(V) == kCacheLine) {
-      if (joins_rows) {  // narrower vectors leave a softmax bound by arithmetic
-        return stream_kept_batches(begin, end, length, io, op, abreast);
+    const AbreastView<typename Io::V> abreast(length);
+    if constexpr (can_stream_rows<Op, Io>()) {
+      if (write_rows_in_order(begin, end, length, io, op, abreast)) {
+        return;
       }
     }
     AbreastBuffers<Io> own_io{io};
