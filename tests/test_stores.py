@@ -80,7 +80,7 @@ def test_a_result_too_large_for_the_cache_equals_its_parts(name, sample, layout,
 @pytest.mark.parametrize("length", [127, 211, 256, 301, 9008])
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_streamed_rows_are_not_spoiled_by_their_neighbours(name, length):
-    """A short one is written while the next is computed. 16-bit rows are widened on the way."""
+    """A row may be written while the next is computed. 16-bit rows are widened on the way."""
     rows = torch.randn(7, length, dtype=torch.bfloat16)
     rows[2, : length // 2] = -math.inf
     rows[1, 3], rows[3, -11], rows[5] = math.nan, math.inf, -math.inf

@@ -220,7 +220,7 @@ void extrema(const ExtremaArgs& args) {
       constexpr int kEnds = both_ends.value ? 2 : 1;
       const Buffers<T> io{static_cast<const T*>(args.input), nullptr, nullptr};
       constexpr int64_t kLanes = kWidth<VectorFor<T>>;
-      // RowExtrema takes twice as many 16-bit elements in a step, and so wins sooner.
+      // RowExtrema takes twice as many 16-bit elements in a step, and may win sooner.
       constexpr bool kIsWide = sizeof(T) > 2;
       if (args.ends[0].indices != nullptr) {
         constexpr int64_t kMost = std::min(kIsWide ? 256 : 24 * kLanes, kMapSteps);

@@ -199,7 +199,7 @@ NORMOPS_INLINE Wide part_as(V x, int part) {
   using Element = std::remove_reference_t<decltype(Wide{}[0])>;
 #ifdef __AVX512F__
   // GCC would widen integers one lane at a time. The masked forms spare it a false warning.
-  if constexpr (std::is_same_v<V, Vector<int32_t>>) {
+  if constexpr (std::is_same_v<V, Vector<int32_t>> && std::is_same_v<Element, int64_t>) {
     const auto bits = reinterpret<__m512i>(x);
     const __m256i half = part == 0 ? _mm512_maskz_extracti64x4_epi64(0xF, bits, 0)
                                    : _mm512_maskz_extracti64x4_epi64(0xF, bits, 1);

@@ -54,7 +54,8 @@ struct Buffers {
   // stores, and it is up to four times as slow.
   bool streams_row_by_row(int64_t stride) const { return streams && stride % kWidth<V> == 0; }
 
-  // Rows that are written in turns stream only if they are whole lines, of at most two stores.
+  // Rows that are written in turns stream only with AVX-512, and if they are whole lines. Half a
+  // line of 16-bit results then waits for three other rows, which Zen 5 bears well.
   bool streams_abreast(int64_t length) const {
     return streams && sizeof(V) == kCacheLine && length % (kStoresPerLine * kWidth<V>) == 0 &&
            reinterpret_cast<uintptr_t>(result) % kCacheLine == 0;

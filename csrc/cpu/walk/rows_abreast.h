@@ -99,14 +99,15 @@ class AbreastView {
   int64_t starts_[kLines][kLines];
 };
 
-// Prefetches each buffer once. Without that, a result that is not in cache takes twice as long.
+// The first pass prefetches what it reads, and the last the result, which otherwise takes twice as
+// long if it is not in cache.
 template <class Io>
 struct AbreastBuffers : Io {
   template <class Value>
   NORMOPS_INLINE void write_steps(const RowsAbreast<typename Io::V>& rows,
                                   const Value& value) const {
     Io::write_steps(rows, [&](auto at) NORMOPS_BODY {
-      at.next.wanted = false;  // for the inputs, which the first pass has asked for
+      at.next.wanted = false;  // asking for the inputs again costs up to 15%
       return value(at);
     });
   }
@@ -161,7 +162,7 @@ NORMOPS_INLINE bool write_rows_in_order(int64_t begin, int64_t end, int64_t leng
           op, begin, end, length, io,
           [&](const RowSlice<V>& row, const auto& value)
               NORMOPS_BODY { write_cheap_slice(row, io, value); },
-          abreast);
+          [&](const RowBatch<V>& batch) NORMOPS_BODY { return abreast(batch.prefetching()); });
       return true;
     }
   }

@@ -111,8 +111,8 @@ void stream_batches(int64_t begin, int64_t end, int64_t length, const Io io, con
   out.end_last_row();
 }
 
-// The same for an op with a shortcut. Its values are kept as they lie in memory, where a RowStream
-// can read them from any element on.
+// stream_batches for an op with a shortcut. Its values are kept as they lie in memory, where a
+// RowStream can read them from any element on.
 template <class Op, class Io, class View>
 void stream_kept_batches(int64_t begin, int64_t end, int64_t length, const Io io, const Op& op,
                          const View& view) {
