@@ -15,16 +15,23 @@ inline constexpr int64_t kLeastTileColumns = 512;
 // With no second pass, only the states need to stay in cache.
 inline constexpr int64_t kReduceTileColumns = 2048;
 
+template <class Op>
+constexpr int64_t small_sample_bytes() {
+  if constexpr (Op::kMaps) {
+    if (Op::kHasShortcut) {
+      return 36 << 10;  // an exponential saved pays for some misses
+    }
+  }
+  return 24 << 10;
+}
+
 // Whether columns of more than kColumnRows are best taken whole too. That saves a tile's merges and
 // lets an op take its shortcut, but the source must stay in the L1 cache.
 template <class Op, class Io>
 bool is_small_sample(const Geometry& geometry) {
-  int64_t most_bytes = 24 << 10;
-  if constexpr (Op::kMaps) {
-    most_bytes = Op::kHasShortcut ? 36 << 10 : most_bytes;  // an exponential saved pays for misses
-  }
   return geometry.reduced <= TallColumnSlice<typename Io::V>::kMostRows &&
-         geometry.reduced * geometry.inner <= most_bytes / int64_t{sizeof(*Io::source)};
+         geometry.reduced * geometry.inner <=
+             small_sample_bytes<Op>() / int64_t{sizeof(*Io::source)};
 }
 
 // Each strip is one slice, and a last one reaches back to be whole. With more rows than the
