@@ -27,7 +27,7 @@ def assert_within(actual, exact, bound):
         )
 
 
-def assert_same_bits(actual, expected):
+def assert_same_bits(actual, expected, signed_zeros=True):
     """Of two tensors or two sequences of them. NaNs need not have the same payload."""
     if isinstance(actual, torch.Tensor):
         actual, expected = [actual], [expected]
@@ -35,6 +35,9 @@ def assert_same_bits(actual, expected):
         assert ours.dtype == theirs.dtype
         if not torch.equal(ours, theirs):
             torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+        if signed_zeros and ours.is_floating_point():
+            flipped = (ours == 0) & (ours.signbit() != theirs.signbit())
+            assert not flipped.any(), "zeros differ in sign"
 
 
 def with_gradients(function, inputs, grad):
@@ -251,11 +254,9 @@ def check_extrema(x, dims, keepdim=False):
         ([ops.amin(*arguments), ops.amax(*arguments)], (low[0], high[0])),
         (ops.aminmax(*arguments), (low[0], high[0])),
     ]:
-        assert_same_bits(results, expected)
+        # The two zeros tie, so only an index says which one is returned.
+        assert_same_bits(results, expected, signed_zeros=results[1].dtype == torch.int64)
         assert all(result.is_contiguous() for result in results)
-        if results[1].dtype == torch.int64:  # with an index, it matters which zero it is
-            for ours, exact in zip(results[::2], expected[::2], strict=True):
-                assert not ((ours.signbit() != exact.signbit()) & (exact == 0)).any()
 
 
 def check_extrema_gradients(x, dims, keepdim=False):
