@@ -9,6 +9,8 @@ from checks import assert_same_bits, with_gradients
 from support import SAMPLEWISE, channels_last, ops, shape_id, threads
 
 pytestmark = pytest.mark.kernel
+# Enough to stream on every CPU, with shares that meet within a cache line.
+STREAMING_THREADS = 11
 
 
 def last_level_cache_bytes():
@@ -42,6 +44,7 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
         ("softmax", (77,), torch.clone),
         ("softmax", (197,), torch.clone),
         ("softmax", (50257,), torch.clone),
+        ("softmax", (100, 1000), torch.clone),
         ("log_softmax", (101,), torch.clone),
         ("log_softmax", (208,), torch.clone),
         ("log_softmax", (1023,), torch.clone),
@@ -67,7 +70,7 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
 def test_a_result_too_large_for_the_cache_equals_its_parts(name, sample, layout, dtype):
     samples = math.ceil(0.4 * last_level_cache_bytes() / (math.prod(sample) * dtype.itemsize))
     x, grad = (layout(torch.empty(samples, *sample, dtype=dtype).uniform_(-2, 2)) for _ in range(2))
-    with threads(3):  # whose shares meet within a cache line
+    with threads(STREAMING_THREADS):
         whole = with_gradients(SAMPLEWISE[name], [x], grad)
     parts = [
         with_gradients(SAMPLEWISE[name], [x_part], grad_part)
@@ -87,7 +90,8 @@ def test_streamed_rows_are_not_spoiled_by_their_neighbours(name, length):
     rows[6, 9], rows[6, 100] = math.inf, math.nan
     repeats = math.ceil(0.3 * last_level_cache_bytes() / rows.nbytes)
     expected = getattr(ops, name)(rows, [1], torch.float32).repeat(repeats, 1)
-    whole = getattr(ops, name)(rows.repeat(repeats, 1), [1], torch.float32)
+    with threads(STREAMING_THREADS):
+        whole = getattr(ops, name)(rows.repeat(repeats, 1), [1], torch.float32)
     assert_same_bits(whole, expected)
     # The last row has two different NaNs, and which survives is the compiler's choice of operands.
     ours, theirs = (y.view(torch.int32).view(repeats, 7, -1)[:, :-1] for y in (whole, expected))

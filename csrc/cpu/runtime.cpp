@@ -27,6 +27,20 @@ size_t last_level_cache_bytes() {
   return kilobytes * 1024;
 }
 
+// A server core of Skylake's design streams 10 to 30% more slowly than it stores. That pays only
+// once there are enough of them to saturate the memory.
+bool streaming_pays() {
+#ifdef __x86_64__
+  constexpr int kSaturatingThreads = 10;
+  static const bool has_slow_streams = __builtin_cpu_is("skylake-avx512") ||
+                                       __builtin_cpu_is("cascadelake") ||
+                                       __builtin_cpu_is("cooperlake");
+  return !has_slow_streams || at::get_num_threads() >= kSaturatingThreads;
+#else
+  return true;
+#endif
+}
+
 // at::parallel_for is silently serial unless it is compiled with torch's own OpenMP, which only GCC
 // can target. Otherwise torch's compiled copy runs the loop, and exceptions are carried around it.
 template <class Body>
@@ -144,7 +158,7 @@ bool outgrows_cache(size_t bytes) {
   // Other data needs room there too. With 32 MB, streaming lost up to 50% at 20 MB, was about level
   // from 25 to 28, and won 35% at 32.
   static const size_t limit = last_level_cache_bytes() / 4 * 3;
-  return limit > 0 && bytes > limit;
+  return limit > 0 && bytes > limit && streaming_pays();
 }
 
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
