@@ -16,6 +16,31 @@ struct Ln2 {
   static constexpr double kLow = kIsFloat32<V> ? 1.428606820309417e-6 : 1.9082149292705877e-10;
 };
 
+// Where lanes can look up a small table, a float32 exponent goes in quarters. The table takes the
+// place of two terms of the series, and does not wait for the others: 5 to 15% of a softmax's time.
+template <class V>
+inline constexpr bool kHasQuarterPowers = kIsFloat32<V> && Lanes<V>::kLooksUp;
+
+// Adding this to a number rounds it to an exponent n, and leaves n + kOffset in the low bits.
+template <class V, int kOffset>
+NORMOPS_INLINE V exponent_rounder() {
+  return splat<V>(Format<V>::kRounder / (kHasQuarterPowers<V> ? 4 : 1) + kOffset);
+}
+
+// 2^(n + kOffset - bias) from such a sum: 0 for the least whole exponent, and inf for the greatest.
+template <class V>
+NORMOPS_INLINE V power_of_two(V rounded) {
+  using F = Format<V>;
+  if constexpr (kHasQuarterPowers<V>) {
+    // The mantissas of 2^(i / 4), less the i / 4 that the shift leaves there.
+    const auto roots = Lanes<V>::look_up(to_bits(rounded), 0, 0x1837F0 - 0x200000,
+                                         0x3504F3 - 0x400000, 0x5744FD - 0x600000);
+    return reinterpret<V>((to_bits(rounded) << (F::kMantissaBits - 2)) + roots);
+  } else {
+    return reinterpret<V>(to_bits(rounded) << F::kMantissaBits);
+  }
+}
+
 // e^x = 2^n e^r. Where x is too low for any number, 2^n is made zero: an underflow costs a
 // microcode assist on some CPUs, and masked attention scores would hit it on every vector.
 template <class V>
@@ -27,7 +52,7 @@ NORMOPS_INLINE V vector_exp_nonpositive(V x) {
   constexpr int kLift = kBuildsPower ? F::kMantissaBits + 2 : 0;
   constexpr int kExponentOffset = kBuildsPower ? F::kBias + kLift : 0;
   const V bounded = kBuildsPower ? larger(splat<V>(-kExponentOffset * kLn2), x) : x;
-  const V rounder = splat<V>(F::kRounder + kExponentOffset);
+  const V rounder = exponent_rounder<V, kExponentOffset>();
   const V rounded = multiply_add(bounded, splat<V>(1.4426950408889634), rounder);
   const V n = rounded - rounder;
   // Fused, the product is exact, and float32's ln 2 happens to be right to 3e-9.
@@ -39,20 +64,23 @@ NORMOPS_INLINE V vector_exp_nonpositive(V x) {
     return polynomial(r, coefficients / static_cast<double>(int64_t{1} << kLift)...);
   };
   V series;
-  if constexpr (kIsFloat32<V>) {
+  if constexpr (kHasQuarterPowers<V>) {
+    series = lowered(1, 1.00000083, 0.500259161, 0.16657199);
+  } else if constexpr (kIsFloat32<V>) {
     series = lowered(1, 0.999999702, 0.499991477, 0.166676387, 0.041898232, 0.0082902601);
   } else {
     series = lowered(1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
                      1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600);
   }
   if constexpr (kBuildsPower) {
-    return series * reinterpret<V>(to_bits(rounded) << F::kMantissaBits);
+    return series * power_of_two(rounded);
   } else {
     return Lanes<V>::scale_unless_below(series, n, x, splat<V>(kIsFloat32<V> ? -104.0 : -746.0));
   }
 }
 
-// e^x for x <= 0, within 7 ulp, with gradual underflow. Exactly 1 at 0 and 0 at -inf; keeps NaN.
+// e^x for x <= 0, within 7 ulp (12 in quarters), with gradual underflow. Exactly 1 at 0 and 0 at
+// -inf; keeps NaN.
 template <class V>
 NORMOPS_INLINE V exp_nonpositive(V x) {
   if constexpr (std::is_floating_point_v<V>) {
@@ -81,19 +109,20 @@ NORMOPS_INLINE V exp_term(V x) {
   }
 }
 
-// 1 + 2^t for a float32 vector, within 3 ulp up to 2^127, and infinite from 2^128 on.
+// 1 + 2^t for a float32 vector, within 3 ulp (8 in quarters) up to 2^127, and infinite by 2^128.
 template <class V>
 NORMOPS_INLINE V one_plus_exp2(V t) {
-  using F = Format<V>;
   if constexpr (Lanes<V>::kNativeScale) {
     return native_exp2(t) + 1;
   } else {
     const V bounded = smaller(splat<V>(128), larger(splat<V>(-125), t));  // 2^128 encodes as inf
-    const V rounder = splat<V>(F::kRounder + F::kBias);
+    const V rounder = exponent_rounder<V, Format<V>::kBias>();
     const V rounded = bounded + rounder;
-    const V series = polynomial(bounded - (rounded - rounder), 1, 0.693147004, 0.240222424,
-                                0.0555073358, 0.00967151299, 0.00132647296);
-    return multiply_add(series, reinterpret<V>(to_bits(rounded) << F::kMantissaBits), splat<V>(1));
+    const V r = bounded - (rounded - rounder);
+    const V series = kHasQuarterPowers<V> ? polynomial(r, 1, 0.693147719, 0.240350977, 0.05547259)
+                                          : polynomial(r, 1, 0.693147004, 0.240222424, 0.0555073358,
+                                                       0.00967151299, 0.00132647296);
+    return multiply_add(series, power_of_two(rounded), splat<V>(1));
   }
 }
 

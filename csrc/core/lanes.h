@@ -40,6 +40,7 @@ struct Lanes {
   using Index = std::make_signed_t<Bits>;
   static constexpr bool kFastFma = true;
   static constexpr bool kNativeScale = false;
+  static constexpr bool kLooksUp = false;
   static constexpr bool kFreeMasks = true;  // whether an instruction can skip lanes at no cost
 
   static NORMOPS_INLINE V fma(V a, V b, V c) { return std::fma(a, b, c); }

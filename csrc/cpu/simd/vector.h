@@ -117,7 +117,10 @@ struct VectorLanes {
   static constexpr bool kFastFma = false;
 #endif
   static constexpr bool kNativeScale = NORMOPS_VECTOR_BYTES == 64;
+  static constexpr bool kLooksUp = NORMOPS_VECTOR_BYTES == 32;
   static constexpr bool kFreeMasks = NORMOPS_VECTOR_BYTES == 64;
+
+  static NORMOPS_INLINE bool all(Index condition) { return all_lanes(condition); }
 
   static NORMOPS_INLINE V fma(V a, V b, V c) {
 #if defined(NORMOPS_X86) && defined(__FMA__)
@@ -158,6 +161,13 @@ struct VectorLanes {
     } else {
       return _mm512_maskz_scalef_pd(_mm512_cmp_pd_mask(x, limit, _CMP_NLT_UQ), value, exponent);
     }
+  }
+#elif defined(__AVX2__)
+  // The entry that each lane's lowest two bits choose.
+  static NORMOPS_INLINE Bits look_up(Bits choice, int32_t a, int32_t b, int32_t c, int32_t d) {
+    const Vector<int32_t> table{a, b, c, d, a, b, c, d};
+    return reinterpret<Bits>(
+        _mm256_permutevar_ps(reinterpret<__m256>(table), reinterpret<__m256i>(choice)));
   }
 #endif
 
