@@ -36,6 +36,12 @@ NORMOPS_INLINE V unit_scale(V x) {
 
 template <class V>
 NORMOPS_INLINE SquareSum<V> merge(SquareSum<V> a, SquareSum<V> b) {
+  // The same bits as below, which would take longer than a slice of a column does.
+  if constexpr (!std::is_floating_point_v<V>) {
+    if (__builtin_expect(Lanes<V>::all(a.scale == b.scale), 1)) {
+      return {a.scale, a.squares + b.squares, a.dot + b.dot};
+    }
+  }
   const V scale = smaller(a.scale, b.scale);
   const V ratio_a = scale * unit_scale(a.scale);
   const V ratio_b = scale * unit_scale(b.scale);
