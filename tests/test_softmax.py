@@ -22,6 +22,23 @@ def test_tiny_float64_results_in_chunks_with_other_maxima(name):
     check_softmax(name, x, [0])
 
 
+@pytest.mark.parametrize("inner", [1, 3, 17, 300])
+@pytest.mark.parametrize("length", [31, 64, 80, 128, 256, 700, 1024, 4096])
+def test_terms_too_small_to_change_a_running_sum(name, length, inner, device):
+    """Singly, or several together. With this gradient, both passes' errors have the same sign."""
+    first = torch.tensor(0)
+    grad = torch.full((length, inner), 1.001).index_fill(0, first, -1.001)
+    for term in (2**-24, 2**-25, 2**-26, 2**-27):
+        x = torch.full((length, inner), math.log(0.99 * term)).index_fill(0, first, 0)
+        check_softmax(name, x, [0], grad)
+
+
+def test_every_step_of_the_exponential(name, device):
+    """Pairs whose difference runs finely from 0 to where the result underflows."""
+    x = torch.linspace(0, -110, 2**17)
+    check_softmax(name, torch.stack([x, torch.zeros_like(x)]), [0])
+
+
 @pytest.mark.kernel
 def test_row_too_long_to_keep_its_exponentials(name):
     check_softmax(name, 4 * torch.randn(2**20 + 1), [0])

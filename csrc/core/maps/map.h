@@ -25,6 +25,25 @@ NORMOPS_INLINE Value of_line(Value value, const Position& /*at*/) {
   return value;
 }
 
+// An `absorb` in two stages, for one that stores what it took long to compute. A slice may take the
+// first stage at several positions before the second at any. Their instructions can then be
+// interleaved, which a store between them would forbid: that is up to 20% faster.
+template <class First, class Second>
+struct Staged {
+  const First& compute;  // (at) -> value
+  const Second& absorb;  // (state, at, value) -> state
+
+  template <class State, class Position>
+  NORMOPS_KERNEL_CODE State operator()(State state, Position at) const {
+    return absorb(state, at, compute(at));
+  }
+};
+
+template <class First, class Second>
+NORMOPS_KERNEL_CODE Staged<First, Second> staged(const First& compute, const Second& absorb) {
+  return {compute, absorb};
+}
+
 struct MapOp {
   static constexpr bool kMaps = true;
   static constexpr bool kReadsGrad = false;

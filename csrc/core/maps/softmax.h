@@ -81,13 +81,16 @@ struct Softmax : ShiftedByMaximum {
   template <class Slice, class Io, class Keep>
   static NORMOPS_KERNEL_CODE V sum_powers(const Slice& slice, const Io& io, V shift,
                                           const Keep& put) {
-    const auto absorb = [&](Sum<V> sum, auto at) NORMOPS_BODY {
+    const auto compute = [&](auto at) NORMOPS_BODY {
       io.begin_slow_step(at);
-      const V power = exp_nonpositive(io.source_at(at) - of_line(shift, at));
+      return exp_nonpositive(io.source_at(at) - of_line(shift, at));
+    };
+    const auto absorb = [&](Sum<V> sum, auto at, V power) NORMOPS_BODY {
       put(at, power);
       return merge(sum, {power});
     };
-    return slice.reduce(Sum<V>{}, absorb).total;
+    // Adding to -0 changes nothing, and so takes no instruction.
+    return slice.reduce(Sum<V>{-V{}}, staged(compute, absorb)).total;
   }
 };
 

@@ -140,13 +140,20 @@ struct Batch {
   }
 };
 
+// What has just been copied is in cache.
+template <class S>
+struct CopiedBuffers : Buffers<S> {
+  NORMOPS_INLINE void begin_slow_step(Position /*at*/) const {}
+  NORMOPS_INLINE void prefetch_result(Position /*at*/) const {}
+};
+
 // An op's view of transposed buffers. The result overwrites the source, which an op reads for the
 // last time just before.
 template <class V>
-Buffers<ScalarOf<V>> columns_as_buffers(V* source, const V* grad) {
+CopiedBuffers<ScalarOf<V>> columns_as_buffers(V* source, const V* grad) {
   using S = ScalarOf<V>;
-  return {reinterpret_cast<S*>(source), reinterpret_cast<const S*>(grad),
-          reinterpret_cast<S*>(source)};
+  return {{reinterpret_cast<S*>(source), reinterpret_cast<const S*>(grad),
+           reinterpret_cast<S*>(source)}};
 }
 
 // Calls visit(batch) on batches that cover `samples` samples from `first` on, in order within a

@@ -36,10 +36,11 @@ struct Buffers {
   static constexpr bool kStreamsRowByRow = kStoresPerLine == 2 && sizeof(Result) > 2;
 
   const Source* source;
-  const Source* grad;         // null in a forward pass
-  Result* result;             // null for a ReduceOp
-  bool streams = false;       // whether the result may bypass the cache
-  int64_t ahead = kWidth<V>;  // from a position to the elements that a later pass reads first
+  const Source* grad;           // null in a forward pass
+  Result* result;               // null for a ReduceOp
+  bool streams = false;         // whether the result may bypass the cache
+  bool result_is_read = false;  // whether it holds another input until it is written
+  int64_t ahead = kWidth<V>;    // from a position to the elements that a later pass reads first
 
   static Buffers from(const MapBuffers& raw) {
     // A backward pass also shares the cache with the forward pass's other tensor.
@@ -78,11 +79,11 @@ struct Buffers {
   }
 
   // Packed rows may leave lanes over. The next step overwrites what those store, so a whole vector
-  // will do, unless it falls on a source that has yet to be read.
+  // will do, unless it falls on an input that has yet to be read.
   template <class Value>
   NORMOPS_INLINE void write_steps(const RowSlice<V, PackedLanes<V>>& slice,
                                   const Value& value) const {
-    const bool in_place = static_cast<const void*>(result) == source;
+    const bool in_place = result_is_read || static_cast<const void*>(result) == source;
     const int64_t last_whole = in_place ? -1 : slice.end() - kWidth<V>;
     slice.for_each_run([&](std::array<Position, 1> run) NORMOPS_BODY {
       run[0].lanes = run[0].offset <= last_whole ? kWidth<V> : run[0].lanes;
@@ -129,10 +130,10 @@ struct Buffers {
   }
 
   // A pass that is busy with arithmetic asks for the memory of the passes to come.
-  NORMOPS_INLINE void begin_slow_step(Position at) const { prefetch(source, at.offset + ahead); }
+  NORMOPS_INLINE void begin_slow_step(Position at) const { prefetch_from(source, at, ahead); }
   NORMOPS_INLINE void prefetch_result(Position at) const {
     if (!streams || kStreamsPoorly) {
-      prefetch(result, at.offset);
+      prefetch_from(result, at, 0);
     }
   }
 
@@ -150,6 +151,12 @@ struct Buffers {
 
   static NORMOPS_INLINE V read(const Source* buffer, AlternatePosition at) {
     return load_alternate(buffer + at.offset, at.odd);
+  }
+
+  template <class T>
+  static NORMOPS_INLINE void prefetch_from(const T* buffer, Position at, int64_t distance) {
+    at.next = {true, at.offset + distance};
+    look_ahead(buffer, at);
   }
 
  protected:

@@ -41,14 +41,10 @@ struct ColumnSlice {
   NORMOPS_INLINE ColumnSlice prefetching() const { return *this; }  // as `next` says
 
   template <class State, class Absorb>
-  NORMOPS_INLINE State reduce(State state, const Absorb& absorb) const {
-    for_each_run([&](const auto& run) NORMOPS_BODY {
-#pragma GCC unroll 8
-      for (const Position& at : run) {
-        state = absorb(state, at);
-      }
-    });
-    return state;
+  NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
+    std::array<State, 1> state{empty};
+    for_each_run([&](const auto& run) NORMOPS_BODY { absorb_run(state, run, absorb); });
+    return state[0];
   }
 
   template <class Visit>
@@ -81,10 +77,7 @@ struct TallColumnSlice : ColumnSlice<V> {
   template <class State, class Absorb>
   NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
     std::array states{empty, empty};
-    for_each_run([&](const auto& run) NORMOPS_BODY {
-      unrolled<sizeof run / sizeof(Position)>(
-          [&](int i) NORMOPS_BODY { states[i] = absorb(states[i], run[i]); });
-    });
+    for_each_run([&](const auto& run) NORMOPS_BODY { extend_chains(states, empty, run, absorb); });
     return merge(states[0], states[1]);
   }
 

@@ -34,6 +34,17 @@ bool is_small_sample(const Geometry& geometry) {
              small_sample_bytes<Op>() / int64_t{sizeof(*Io::source)};
 }
 
+// The steps down a column share no cache line, so each prefetches as a row's first step does.
+template <class Io>
+struct ColumnBuffers : Io {
+  NORMOPS_INLINE void begin_slow_step(Position at) const {
+    Io::begin_slow_step({at.offset, at.lanes, 0});
+  }
+  NORMOPS_INLINE void prefetch_result(Position at) const {
+    Io::prefetch_result({at.offset, at.lanes, 0});
+  }
+};
+
 // Each strip is one slice, and a last one reaches back to be whole. With more rows than the
 // hardware prefetcher follows, each must prefetch its share of the next sample.
 template <bool kIsTall, class Op, class Io>
@@ -51,7 +62,8 @@ void walk_whole_columns(const Geometry geometry, const Io io, const Op& op) {
       const Lookahead next{kIsTall, (outer + 1) * sample + column * geometry.reduced};
       const ColumnSlice<V> slice{
           outer * sample + column, geometry.inner, 0, geometry.reduced, kWidth<V>, next, kWidth<V>};
-      run_whole(op, Slice{slice}, Io{io}, {outer * geometry.inner + column, 1, kWidth<V>});
+      run_whole(op, Slice{slice}, ColumnBuffers<Io>{io},
+                {outer * geometry.inner + column, 1, kWidth<V>});
       if (column == last) {
         column = 0;
         ++outer;
@@ -92,8 +104,11 @@ void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
     const Tile tile = tile_of(unit, chunk);
     auto* running = states_of(tile).of_chunk(workspace, chunk);
     for_each_column_slice<V, kLast>(tile, [&, io](const auto& slice, int64_t strip) NORMOPS_BODY {
-      const auto state = op.fold(slice, io);
-      running[strip] = slice.first_row == tile.first_row ? state : merge(running[strip], state);
+      auto state = op.fold(slice, io);  // if const, GCC copies it through memory in halves
+      if (slice.first_row != tile.first_row) {
+        state = merge(running[strip], state);
+      }
+      running[strip] = state;
     });
   };
   const auto finish = [&](int64_t unit, void* workspace) {

@@ -14,6 +14,7 @@ namespace normops::cpu::NORMOPS_ISA {
 struct ReduceOp {
   static constexpr bool kMaps = false;
   static constexpr bool kFoldsSlowly = false;
+  static constexpr bool kHasShortcut = false;
 };
 
 // A ReduceOp has no second pass to stay in cache for, and nothing to round.
@@ -86,13 +87,6 @@ NORMOPS_INLINE void map_rows(const Op& op, const Rows batch, const Io& io,
     });
   }
 }
-
-struct AsItIs {
-  template <class Rows>
-  NORMOPS_INLINE Rows operator()(Rows rows) const {
-    return rows;
-  }
-};
 
 // Calls visit(batch) on rows `begin` to `end` of a contiguous array, as many as fit the L1 cache.
 template <class Op, class Io, class Visit>

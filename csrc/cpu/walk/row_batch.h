@@ -126,11 +126,10 @@ struct RowBatch {
     LineStates<V, State> states;
     states.set(0, empty);  // or GCC may warn that it is never set
     for_each_line([&](int line) NORMOPS_BODY {
-      const auto absorb_in_line = [&](State state, Position at) NORMOPS_BODY {
-        return absorb(state, BatchPosition<V>{at, line, static_cast<int>(at.step) * kWidth<V>,
-                                              line * steps()});
+      const auto in_line = [&](Position at) NORMOPS_BODY {
+        return BatchPosition<V>{at, line, static_cast<int>(at.step) * kWidth<V>, line * steps()};
       };
-      states.set(line, row(line).reduce_by_lane(empty, absorb_in_line));
+      states.set(line, row(line).reduce_by_lane(empty, absorb, in_line));
     });
     if (lines == 1) {
       return PlainLanes<V>::merge_rows(states.get(0));

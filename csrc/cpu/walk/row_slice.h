@@ -95,32 +95,30 @@ struct RowSlice {
     return lanes.merge_rows(reduce_by_lane(empty, absorb));
   }
 
-  template <class State, class Absorb>
-  NORMOPS_INLINE State reduce_by_lane(State empty, const Absorb& absorb) const {
+  // `recast` gives each position the type that `absorb` is to see.
+  template <class State, class Absorb, class Recast = AsItIs>
+  NORMOPS_INLINE State reduce_by_lane(State empty, const Absorb& absorb,
+                                      const Recast& recast = {}) const {
     const int64_t stride = lanes.step_elements();
     const int64_t last_full = end() - kWidth<V>;
     constexpr int64_t kAhead = 2048;
     Position at{offset, kWidth<V>, 0};
-    const auto next = [&](State state) NORMOPS_BODY {
-      at.next = {prefetches, at.offset + kAhead};
-      state = absorb(state, at);
+    const auto advance = [&]() NORMOPS_BODY {
+      Position here{at.offset, at.lanes, at.step, {prefetches, at.offset + kAhead}};
       at = {at.offset + stride, kWidth<V>, at.step + 1};
-      return state;
+      return recast(here);
     };
+    const auto next = [&](State state) NORMOPS_BODY { return absorb(state, advance()); };
 
     State a = empty;
     if (at.offset + 3 * stride <= last_full) {
       // Four chains hide the latency of each, and divide the rounding error of long sums.
-      State b = empty;
-      State c = empty;
-      State d = empty;
+      std::array chains{empty, empty, empty, empty};
       while (at.offset + 3 * stride <= last_full) {
-        a = next(a);
-        b = next(b);
-        c = next(c);
-        d = next(d);
+        extend_chains(chains, empty, std::array{advance(), advance(), advance(), advance()},
+                      absorb);
       }
-      a = merge(merge(a, b), merge(c, d));
+      a = merge(merge(chains[0], chains[1]), merge(chains[2], chains[3]));
     }
 #pragma GCC unroll 1
     while (at.offset <= last_full) {

@@ -91,9 +91,9 @@ void walk_kept_rows(const Rows rows, Io io, const Op& op, bool keeps) {
   io.ahead = kPrefetchElements;
   later_io.ahead = prefetch_distance(rows.row_elements());
   const auto fold = [&](int64_t row, int64_t chunk, void* workspace) {
-    const auto put = [result = io.result](Position at, V value) NORMOPS_BODY {
-      prefetch(result, at.offset + kResultAhead);
-      store(result + at.offset, value, at.lanes);
+    const auto put = [io](Position at, V value) NORMOPS_BODY {
+      Io::prefetch_from(io.result, at, kResultAhead);
+      store(io.result + at.offset, value, at.lanes);
     };
     *states.of_chunk(workspace, chunk) = unmerged(workspace)[chunk] =
         keeps ? op.fold_keeping(rows.part(row, chunk), Io{io}, put)

@@ -36,8 +36,7 @@ struct RowsAbreast : RowBatch<V> {
       int64_t step = 0;
 #pragma GCC unroll 1
       for (; step * kWidth<V> <= last; ++step) {
-        const auto run = run_at(first, step, step * kWidth<V>);
-        unrolled<kAbreast>([&](int i) NORMOPS_BODY { running[i] = absorb(running[i], run[i]); });
+        absorb_run(running, run_at(first, step, step * kWidth<V>), absorb);
       }
       if (const int left = partial_lanes<V>(length); left != 0) {
         const auto run = run_at(first, step, last);

@@ -7,6 +7,7 @@
 
 #include <array>
 
+#include "core/maps/map.h"
 #include "cpu/simd/memory.h"
 #include "cpu/simd/shuffle.h"
 
@@ -18,7 +19,7 @@ struct Lookahead {
   int64_t offset;
 };
 
-// One vector of a slice.
+// One vector of a slice. Keep it small: with one more field, GCC's softmax was up to 30% slower.
 struct Position {
   int64_t offset;  // in elements, from the start of the buffer
   int lanes;       // that may be read and written
@@ -54,6 +55,50 @@ NORMOPS_INLINE auto array_of(const Element& element, std::index_sequence<kIndex.
 template <int kCount, class Element>
 NORMOPS_INLINE auto array_of(const Element& element) {
   return array_of(element, std::make_index_sequence<kCount>{});
+}
+
+struct AsItIs {
+  template <class Value>
+  NORMOPS_INLINE Value operator()(Value value) const {
+    return value;
+  }
+};
+
+// Absorbs a run of positions, into the running states in turn.
+template <class State, size_t kStates, class At, size_t kCount, class Absorb>
+NORMOPS_INLINE void absorb_run(std::array<State, kStates>& states,
+                               const std::array<At, kCount>& run, const Absorb& absorb) {
+  unrolled<kCount>([&](int i)
+                       NORMOPS_BODY { states[i % kStates] = absorb(states[i % kStates], run[i]); });
+}
+
+template <class State, size_t kStates, class At, size_t kCount, class First, class Second>
+NORMOPS_INLINE void absorb_run(std::array<State, kStates>& states,
+                               const std::array<At, kCount>& run,
+                               const Staged<First, Second>& stages) {
+  auto values = array_of<kCount>([&](int i) NORMOPS_BODY { return stages.compute(run[i]); });
+  unrolled<kCount>([&](int i) NORMOPS_BODY {
+    states[i % kStates] = stages.absorb(states[i % kStates], run[i], values[i]);
+  });
+}
+
+// The same where the states are chains of one reduction, to be merged in the end.
+template <class State, size_t kChains, class Run, class Absorb>
+NORMOPS_INLINE void extend_chains(std::array<State, kChains>& chains, State /*empty*/,
+                                  const Run& run, const Absorb& absorb) {
+  absorb_run(chains, run, absorb);
+}
+
+// A staged run is summed apart, and the chains take turns to receive it, so that they grow more
+// slowly. A softmax's gradient bears their rounding three times over: 64 steps break its bound.
+template <class State, size_t kChains, class Run, class First, class Second>
+NORMOPS_INLINE void extend_chains(std::array<State, kChains>& chains, State empty, const Run& run,
+                                  const Staged<First, Second>& stages) {
+  std::array<State, 1> own{empty};
+  absorb_run(own, run, stages);
+  State extended = merge(chains[0], own[0]);
+  unrolled<kChains - 1>([&](int i) NORMOPS_BODY { chains[i] = chains[i + 1]; });
+  chains.back() = extended;
 }
 
 }  // namespace normops::cpu::NORMOPS_ISA
