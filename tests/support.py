@@ -33,6 +33,8 @@ GEOMETRIES = [
     *[(2, 9001, inner) for inner in (2, 3, 5, 12)],
     *[(3, reduced, inner) for reduced in (2, 8, 9, 150) for inner in (16, 17, 100)],
     *[(3, reduced, inner) for reduced in (64, 65, 128, 129) for inner in (17, 96)],
+    (1, 200, 323),
+    (1, 256, 300),
     (1, 257, 1031),
     (2, 1100, 48),
     (2, 700, 260),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/walk/columns.h"
+#include "cpu/walk/kept_columns.h"
 #include "cpu/walk/rows.h"
 #include "cpu/walk/rows_abreast.h"
 #include "cpu/walk/short_rows.h"
@@ -48,6 +49,11 @@ void walk(const Geometry& geometry, const Io& io, const Op& op) {
   } else if (is_small_sample<Op, Io>(geometry)) {
     walk_whole_columns</*kIsTall=*/true>(geometry, io, op);
   } else {
+    if constexpr (Op::kHasShortcut) {
+      if (should_keep_columns<Io>(geometry)) {
+        return walk_kept_columns(geometry, io, op);
+      }
+    }
     walk_column_tiles(geometry, io, op);
   }
 }
