@@ -14,6 +14,7 @@ SHAPES = [
 CALLS = {
     **SAMPLEWISE,
     "group_norm, channels last": lambda x: ops.group_norm(channels_last(x), 3)[0],
+    "group_norm_silu, channels last": lambda x: SAMPLEWISE["group_norm_silu"](channels_last(x)),
 }
 pytestmark = pytest.mark.kernel
 

@@ -123,6 +123,30 @@ def test_fused_activation(case, activation, layout, dtype, device):
     check_group_norm(x, groups, *parameters(shape[1], dtype), activation=activation)
 
 
+@LAYOUTS
+@pytest.mark.parametrize(
+    "case",
+    [(1, 2, 2, 9001), (1, 2, 3, 3001), (2, 2, 6, 3000), (3, 1, 51, 1030), (2, 1, 14_000, 3)],
+    ids=shape_id,
+)
+def test_activation_gradient_over_several_chunks(case, layout, dtype, device):
+    """The CPU leaves it in the input's gradient, which a second pass reads and overwrites."""
+    groups, *shape = case
+    x = layout(torch.randn(shape).to(dtype))
+    check_group_norm(x, groups, *parameters(shape[1], dtype), activation="silu")
+
+
+@pytest.mark.parametrize(
+    ("narrow", "size", "weight"),
+    [(torch.float16, 2.0**-22, 2.0**14), (torch.bfloat16, 1e-20, 1.0), (torch.bfloat16, 1e20, 1.0)],
+    ids=str,
+)
+def test_activation_gradient_that_float16_cannot_hold(narrow, size, weight, device):
+    x, grad = torch.randn(2, 2, 4, 300)
+    weights = torch.full((4,), weight)
+    check_group_norm(x.to(narrow), 2, weights, activation="silu", grad=(size * grad).to(narrow))
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS[1:])
 def test_activation_keeps_its_relative_accuracy_in_the_tails(activation, device):
     # A group of one element standardizes to 0, so the bias is the activation's input.
@@ -147,14 +171,16 @@ def test_each_parameter_is_optional_and_may_be_float32(kinds, dtype, device):
 
 
 @LAYOUTS
-@GROUP_SIZES
+@pytest.mark.parametrize("activation", ["none", "silu"])
+@pytest.mark.parametrize("sample", [(4, 9), (4, 90), (200, 4)], ids=shape_id)
 @pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2)], ids=str)
-def test_any_subset_of_inputs_may_need_a_gradient(wanted, pixels, layout, device):
-    x, grad = torch.randn(2, 2, 4, pixels)
-    inputs = [layout(x), *parameters(4, torch.float32)]
-    _, *all_grads = check_group_norm(inputs[0], 2, *inputs[1:], grad=grad)
+def test_any_subset_of_inputs_may_need_a_gradient(wanted, sample, activation, layout, device):
+    x, grad = torch.randn(2, 2, *sample)
+    inputs = [layout(x), *parameters(sample[0], torch.float32)]
+    arguments = inputs[0], 2, *inputs[1:], 1e-5, activation
+    _, *all_grads = check_group_norm(*arguments, grad=grad)
     leaves = [inputs[i].requires_grad_() for i in wanted]
-    grads = torch.autograd.grad(ops.group_norm(inputs[0], 2, *inputs[1:])[0], leaves, grad)
+    grads = torch.autograd.grad(ops.group_norm(*arguments)[0], leaves, grad)
     assert all(torch.equal(ours, all_grads[i]) for ours, i in zip(grads, wanted, strict=True))
 
 

@@ -86,14 +86,19 @@ NORMOPS_INLINE V activate(V z) {
   }
 }
 
+template <Activation kActivation, class V>
+NORMOPS_INLINE V activation_slope(V z) {
+  const Gate<V> g = gate<kActivation>(z);
+  return multiply_add(z, g.slope, g.value);
+}
+
 // The gradient at the activation's input, given the one at its output.
 template <Activation kActivation, class V>
 NORMOPS_INLINE V activation_backward(V grad, [[maybe_unused]] V z) {
   if constexpr (kActivation == Activation::None) {
     return grad;
   } else {
-    const Gate<V> g = gate<kActivation>(z);
-    return grad * multiply_add(z, g.slope, g.value);
+    return grad * activation_slope<kActivation>(z);
   }
 }
 

@@ -80,6 +80,7 @@ class ChannelNorm {
 
   NORMOPS_INLINE V standardized(V x) const { return (x - mean_) * inverse_deviation_; }
   NORMOPS_INLINE V forward(V x) const { return activate<kActivation>(affine(x)); }
+  NORMOPS_INLINE V slope(V x) const { return activation_slope<kActivation>(affine(x)); }
 
   NORMOPS_INLINE GradientSums<V> accumulate(GradientSums<V> sums, V x, V grad) const {
     const V g = activation_backward<kActivation>(grad, affine(x));

@@ -3,6 +3,7 @@
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/group_affine.h"
 #include "cpu/kernels/group_slices.h"
+#include "cpu/kernels/kept_gradient.h"
 #include "cpu/kernels/small_groups.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -12,6 +13,7 @@ template <class T>
 class GroupNormBackward {
   using S = Compute<T>;
   using V = Vector<S>;
+  using Kept = KeptGradient<T>;
 
  public:
   explicit GroupNormBackward(const GroupNormBackwardArgs& args)
@@ -41,9 +43,7 @@ class GroupNormBackward {
       finish_unit(first_unit + unit, workspace, totals + unit * channels);
     };
     const auto apply = [&](int64_t unit, int64_t index, void* workspace) {
-      with_activation(args_.problem.activation, [&](auto activation) {
-        write_grad_input<activation.value>(first_unit + unit, index, workspace);
-      });
+      write_grad_input(first_unit + unit, index, workspace);
     };
     const size_t bytes = (kFirstBand + kBandRows * tiling_.bands()) * channels * sizeof(S);
     run_phases(tiling_.workload(samples, bytes),
@@ -91,13 +91,23 @@ class GroupNormBackward {
     const auto add = [&](const auto& slice, const auto& channels, const auto& io) NORMOPS_BODY {
       const NormLanes<V> lanes = norms.of(channels);
       const auto norm_at = [&](auto at) NORMOPS_BODY {
-        return of_line(lanes, at).template with<kActivation>();
+        return of_line(lanes, at).template with<Activation::None>();
       };
-      const auto absorb = [&](GradientSums<V> sums, auto at) NORMOPS_BODY {
-        return norm_at(at).accumulate(sums, io.source_at(at), io.grad_at(at));
-      };
-      // sums.h goes unused, so that the compiler drops it from this loop.
-      const auto sums = slice.prefetching().reduce(GradientSums<V>{}, absorb);
+      GradientSums<V> sums{};  // h goes unused, so that the compiler drops it from these loops
+      if constexpr (kActivation == Activation::None) {
+        sums = slice.prefetching().reduce(sums, [&](GradientSums<V> own, auto at) NORMOPS_BODY {
+          return norm_at(at).accumulate(own, io.source_at(at), io.grad_at(at));
+        });
+      } else {
+        const auto compute = [&](auto at) NORMOPS_BODY {
+          const V x = io.source_at(at);
+          return std::pair{x, of_line(lanes, at).template with<kActivation>().slope(x)};
+        };
+        const auto absorb = [&](GradientSums<V> own, auto at, std::pair<V, V> found) NORMOPS_BODY {
+          return norm_at(at).accumulate(own, found.first, Kept::keep(io, at, found.second));
+        };
+        sums = slice.prefetching().reduce(sums, staged(compute, absorb));
+      }
       channels.add_to(g, sums.g);
       channels.add_to(gh, sums.gh);
       if (needs_h) {
@@ -107,7 +117,7 @@ class GroupNormBackward {
         channels.add_to(h, slice.reduce(Sum<V>{}, absorb_h).total);
       }
     };
-    slices_.template for_each<kActivation>(chunk, GroupBuffers<T>{io_}, add);
+    slices_.template for_each<kActivation>(chunk, Kept::first_pass(io_), add);
   }
 
   void finish_unit(int64_t unit, void* workspace, SumPair<S>* totals) const {
@@ -157,19 +167,36 @@ class GroupNormBackward {
     repeat_each(row(workspace, kOffset), groups, size);
   }
 
-  template <Activation kActivation>
   void write_grad_input(int64_t unit, int64_t index, void* workspace) const {
-    const GroupBuffers<T> io = io_;
+    const GroupChunk chunk = tiling_.chunk(unit, index);
+    const bool is_kept = args_.problem.activation != Activation::None;
+    const GroupBuffers<T> io = is_kept ? Kept::second_pass(io_) : io_;
+    if constexpr (Kept::kIsSlope) {
+      if (is_kept) {
+        return write_from</*kSlopes=*/true>(chunk, io, workspace);
+      }
+    }
+    write_from</*kSlopes=*/false>(chunk, io, workspace);
+  }
+
+  template <bool kSlopes>
+  void write_from(const GroupChunk chunk, const GroupBuffers<T> io, void* workspace) const {
     const ChannelNorms<S> norms = norms_of(workspace);
     const S* slopes = row(workspace, kSlope);
     const S* offsets = row(workspace, kOffset);
     const auto value_for = [&](const auto& channels) NORMOPS_BODY {
-      const auto norm = norms.of(channels).template with<kActivation>();
+      const auto norm = norms.of(channels).template with<Activation::None>();
       const GroupGradient<V> terms{channels.read(slopes), channels.read(offsets)};
-      return [&io, norm, terms](auto at)
-                 NORMOPS_BODY { return norm.backward(io.source_at(at), io.grad_at(at), terms); };
+      if constexpr (kSlopes) {
+        return [&io, norm, terms](Position at) NORMOPS_BODY {
+          return norm.backward(io.source_at(at), Kept::from_slope(io, at), terms);
+        };
+      } else {
+        return [&io, norm, terms](auto at)
+                   NORMOPS_BODY { return norm.backward(io.source_at(at), io.grad_at(at), terms); };
+      }
     };
-    slices_.template write<kActivation>(tiling_.chunk(unit, index), io, value_for);
+    slices_.template write<Activation::None>(chunk, io, value_for);
   }
 
   const GroupNormBackwardArgs& args_;

@@ -18,14 +18,15 @@ class GroupSlices {
       : geometry_(geometry), lanes_(packed_channels<V>(geometry)), runs_(geometry.pixels) {}
 
   // Calls visit(slice, channels, buffers) on slices that cover the chunk, for sums by channel.
-  template <Activation kActivation, class Visit>
-  NORMOPS_INLINE void for_each(const GroupChunk chunk, const Io& io, const Visit& visit) const {
+  // With an activation, it may also write the result at their positions.
+  template <Activation kActivation, class SumIo, class Visit>
+  NORMOPS_INLINE void for_each(const GroupChunk chunk, const SumIo& io, const Visit& visit) const {
     if (geometry_.channels_last) {
       for_each_interleaved<kPairedRows<kActivation>>(
           chunk, [&](const auto& slice, const auto& channels)
                      NORMOPS_BODY { visit(slice, channels, io); });
     } else if (geometry_.pixels <= kWidth<V>) {
-      for_each_transposed(chunk, io, visit);
+      for_each_transposed<kActivation>(chunk, io, visit);
     } else {
       const auto visit_batch = [&](const RowBatch<V> batch, int64_t first) NORMOPS_BODY {
         visit(batch, ChannelStrip<V>{chunk.first_channel + first, batch.lines}, io);
@@ -132,8 +133,8 @@ class GroupSlices {
   }
 
   // Each lane takes one of the chunk's short channels.
-  template <class Visit>
-  NORMOPS_INLINE void for_each_transposed(const GroupChunk chunk, const Io& io,
+  template <Activation kActivation, class SumIo, class Visit>
+  NORMOPS_INLINE void for_each_transposed(const GroupChunk chunk, const SumIo& io,
                                           const Visit& visit) const {
     const int64_t pixels = geometry_.pixels;
     const int64_t most = Batch<V>::most_samples(pixels);
@@ -145,10 +146,16 @@ class GroupSlices {
       typename Batch<V>::Columns grad;
       batch.gather(source, io.source);
       batch.gather(grad, io.grad);
+      auto columns = columns_as_buffers(source, grad);
+      columns.result = reinterpret_cast<ScalarOf<V>*>(grad);  // `visit` may read the source twice
       for (int64_t strip = 0; strip < batch.strips(); ++strip) {
         const ChannelStrip<V> channels{chunk.first_channel + first + strip * kWidth<V>,
                                        batch.lanes_of(strip)};
-        visit(batch.slice(strip, 0, 1, pixels), channels, columns_as_buffers(source, grad));
+        visit(batch.slice(strip, 0, 1, pixels), channels, columns);
+      }
+      if (kActivation != Activation::None && io.result != nullptr) {
+        batch.has_room = false;  // what follows may be another thread's
+        batch.scatter(io.result, grad);
       }
     }
   }
