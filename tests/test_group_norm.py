@@ -147,6 +147,11 @@ def test_activation_gradient_that_float16_cannot_hold(narrow, size, weight, devi
     check_group_norm(x.to(narrow), 2, weights, activation="silu", grad=(size * grad).to(narrow))
 
 
+def test_activation_gradient_whose_terms_are_beyond_float16(device):
+    x = (torch.randn(1, 1, 300) * 2.0**-20).half()
+    check_group_norm(x, 1, eps=1e-12, activation="silu", grad=torch.ones_like(x))
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS[1:])
 def test_activation_keeps_its_relative_accuracy_in_the_tails(activation, device):
     # A group of one element standardizes to 0, so the bias is the activation's input.

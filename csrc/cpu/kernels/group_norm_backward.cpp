@@ -169,25 +169,24 @@ class GroupNormBackward {
 
   void write_grad_input(int64_t unit, int64_t index, void* workspace) const {
     const GroupChunk chunk = tiling_.chunk(unit, index);
-    const bool is_kept = args_.problem.activation != Activation::None;
-    const GroupBuffers<T> io = is_kept ? Kept::second_pass(io_) : io_;
-    if constexpr (Kept::kIsSlope) {
-      if (is_kept) {
-        return write_from</*kSlopes=*/true>(chunk, io, workspace);
+    with_activation(args_.problem.activation, [&](auto activation) {
+      if constexpr (Kept::kIsPossible && activation.value != Activation::None) {
+        write_from<Activation::None, Kept::kIsSlope>(chunk, Kept::second_pass(io_), workspace);
+      } else {
+        write_from<activation.value, /*kReadsSlope=*/false>(chunk, io_, workspace);
       }
-    }
-    write_from</*kSlopes=*/false>(chunk, io, workspace);
+    });
   }
 
-  template <bool kSlopes>
+  template <Activation kActivation, bool kReadsSlope>
   void write_from(const GroupChunk chunk, const GroupBuffers<T> io, void* workspace) const {
     const ChannelNorms<S> norms = norms_of(workspace);
     const S* slopes = row(workspace, kSlope);
     const S* offsets = row(workspace, kOffset);
     const auto value_for = [&](const auto& channels) NORMOPS_BODY {
-      const auto norm = norms.of(channels).template with<Activation::None>();
+      const auto norm = norms.of(channels).template with<kActivation>();
       const GroupGradient<V> terms{channels.read(slopes), channels.read(offsets)};
-      if constexpr (kSlopes) {
+      if constexpr (kReadsSlope) {
         return [&io, norm, terms](Position at) NORMOPS_BODY {
           return norm.backward(io.source_at(at), Kept::from_slope(io, at), terms);
         };
@@ -196,7 +195,7 @@ class GroupNormBackward {
                    NORMOPS_BODY { return norm.backward(io.source_at(at), io.grad_at(at), terms); };
       }
     };
-    slices_.template write<Activation::None>(chunk, io, value_for);
+    slices_.template write<kActivation>(chunk, io, value_for);
   }
 
   const GroupNormBackwardArgs& args_;

@@ -6,16 +6,17 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
-// 16 bits would round the gradient too coarsely or too soon to zero, so they hold the slope alone.
-// That is at most 1.13, and so fits float16, which has three more bits than bfloat16.
+// bfloat16 would round the gradient too coarsely, so its place holds the slope alone, as a float16
+// with three more bits. A float16 result needs more bits than that, and so keeps nothing.
 template <class T>
 struct KeptGradient {
   using V = VectorFor<T>;
+  static constexpr bool kIsPossible = !std::is_same_v<T, Float16>;
   static constexpr bool kIsSlope = sizeof(T) == 2;
   using Element = std::conditional_t<kIsSlope, Float16, T>;
 
   static Buffers<T, Element> first_pass(const GroupBuffers<T>& io) {
-    return {io.source, io.grad, reinterpret_cast<Element*>(io.result)};
+    return {io.source, io.grad, kIsPossible ? reinterpret_cast<Element*>(io.result) : nullptr};
   }
 
   static GroupBuffers<T> second_pass(GroupBuffers<T> io) {
