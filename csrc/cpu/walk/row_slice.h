@@ -104,6 +104,7 @@ struct RowSlice {
     constexpr int64_t kAhead = 2048;
     Position at{offset, kWidth<V>, 0};
     const auto advance = [&]() NORMOPS_BODY {
+      // NOLINTNEXTLINE(misc-const-correctness): GCC may copy a const struct through memory
       Position here{at.offset, at.lanes, at.step, {prefetches, at.offset + kAhead}};
       at = {at.offset + stride, kWidth<V>, at.step + 1};
       return recast(here);
