@@ -25,16 +25,25 @@ NORMOPS_INLINE __m256i narrow_alternate(Floats even, Floats odd) {
                       alternate(to_bits(even), to_bits(odd) << 16));
 }
 
-// Streaming needs the alignment of one stored vector only.
-NORMOPS_INLINE void store_alternate(BFloat16* to, Floats even, Floats odd, bool streamed) {
-  const __m256i both = narrow_alternate(even, odd);
+// Takes even and odd elements in turns. Streaming needs the alignment of one stored vector only.
+template <size_t kCount>
+NORMOPS_INLINE void store_alternate(BFloat16* to, const std::array<Floats, kCount>& x,
+                                    bool streamed) {
+  constexpr int kLanes = kWidth<Floats>;
+  __m256i pairs[kCount / 2];
+  unrolled<kCount / 2>([&](int i)
+                           NORMOPS_BODY { pairs[i] = narrow_alternate(x[2 * i], x[2 * i + 1]); });
   if (streamed) {
-    stream(to, reinterpret<Shorts>(_mm256_castsi256_si128(both)));
-    stream(to + kWidth<Floats>, reinterpret<Shorts>(_mm256_extracti128_si256(both, 1)));
+    unrolled<kCount / 2>([&](int i) NORMOPS_BODY {
+      stream(to + 2 * i * kLanes, reinterpret<Shorts>(_mm256_castsi256_si128(pairs[i])));
+      stream(to + (2 * i + 1) * kLanes, reinterpret<Shorts>(_mm256_extracti128_si256(pairs[i], 1)));
+    });
   } else {
     // NOLINTNEXTLINE(modernize-use-using): as in Unaligned
-    typedef uint16_t UnalignedHalves __attribute__((vector_size(sizeof both), aligned(2)));
-    *reinterpret_cast<UnalignedHalves*>(to) = reinterpret<Halves>(both);
+    typedef uint16_t UnalignedHalves __attribute__((vector_size(sizeof(Halves)), aligned(2)));
+    unrolled<kCount / 2>([&](int i) NORMOPS_BODY {
+      *reinterpret_cast<UnalignedHalves*>(to + 2 * i * kLanes) = reinterpret<Halves>(pairs[i]);
+    });
   }
 }
 #endif

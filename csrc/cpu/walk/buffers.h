@@ -117,10 +117,7 @@ struct Buffers {
       const auto values = array_of<kSteps>([&](int i) NORMOPS_BODY {
         return value(AlternatePosition{offset + i / 2 * 2 * kWidth<V>, i % 2 != 0});
       });
-      unrolled<kSteps / 2>([&](int pair) NORMOPS_BODY {
-        store_alternate(result + offset + 2 * pair * kWidth<V>, values[2 * pair],
-                        values[2 * pair + 1], streamed);
-      });
+      store_alternate(result + offset, values, streamed);
     } else {
       write_run(array_of<kSteps>([&](int i) NORMOPS_BODY {
                   return Position{offset + i * kWidth<V>, kWidth<V>, 0};
