@@ -154,7 +154,7 @@ Scratch::Scratch(size_t bytes) {
 
 Scratch::~Scratch() = default;
 
-bool outgrows_cache(size_t bytes) {
+bool should_stream(size_t bytes) {
   // Other data needs room there too. With 32 MB, streaming lost up to 50% at 20 MB, was about level
   // from 25 to 28, and won 35% at 32.
   static const size_t limit = last_level_cache_bytes() / 4 * 3;

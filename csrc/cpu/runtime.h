@@ -36,9 +36,9 @@ class Scratch {
   void* data_ = small_;
 };
 
-// Whether an op's buffers are so large together that its result is best written with streaming
-// stores. They save reading each line first, but leave nothing in cache for the next op.
-bool outgrows_cache(size_t bytes);
+// Whether an op whose buffers have so many bytes together should write with streaming stores on
+// this CPU. They save reading each line first, but leave nothing in cache for the next op.
+bool should_stream(size_t bytes);
 
 // For a result that is about to be written in full. Fresh memory otherwise takes a page fault
 // every 4 KB, which costs several times as much as the kernel.

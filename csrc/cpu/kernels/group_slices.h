@@ -80,9 +80,9 @@ class GroupSlices {
     const auto visit = [&](const auto& slice, const auto& channels)
                            NORMOPS_BODY { write_slice(slice, io, value_for(channels)); };
     const int64_t stride = geometry_.channels;
-    if constexpr (kIsCheap && Io::kStreamsRowByRow) {
-      if (io.streams_row_by_row(stride)) {
-        return for_each_column<1>(chunk, visit);
+    if constexpr (kIsCheap) {
+      if (stream_row_by_row<LastStrip::Partial>(tile_of(chunk), io, with_channels(visit))) {
+        return;
       }
     }
     // Two rows need enough strips to pay for a band, and few enough for their parameters to stay in
@@ -162,12 +162,20 @@ class GroupSlices {
 
   template <int64_t kRows, class Visit>
   NORMOPS_INLINE void for_each_column(const GroupChunk chunk, const Visit& visit) const {
+    for_each_column_slice<V, LastStrip::Partial, kRows>(tile_of(chunk), with_channels(visit));
+  }
+
+  NORMOPS_INLINE Tile tile_of(const GroupChunk chunk) const {
     // One name for both widths shows the compiler that the tile is contiguous.
     const int64_t width = geometry_.channels;
-    for_each_column_slice<V, LastStrip::Partial, kRows>(
-        Tile{chunk.offset, width, 0, chunk.pixels, width},
-        [&](const auto& slice, int64_t strip)
-            NORMOPS_BODY { visit(slice, ChannelStrip<V>{strip * kWidth<V>, slice.lanes}); });
+    return {chunk.offset, width, 0, chunk.pixels, width};
+  }
+
+  // Hands `visit` the channels of a tile's strip in place of its index.
+  template <class Visit>
+  static NORMOPS_INLINE auto with_channels(const Visit& visit) {
+    return [&visit](const auto& slice, int64_t strip)
+               NORMOPS_BODY { visit(slice, ChannelStrip<V>{strip * kWidth<V>, slice.lanes}); };
   }
 
   GroupGeometry geometry_;

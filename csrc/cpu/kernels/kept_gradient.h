@@ -30,7 +30,7 @@ struct KeptGradient {
   template <class Io>
   static NORMOPS_INLINE V keep(const Io& io, Position at, V slope) {
     const V gradient = io.grad_at(at) * slope;
-    if (io.result != nullptr) {
+    if (kIsPossible && io.result != nullptr) {
       io.write_run(
           std::array{at}, [&](Position /*at*/) NORMOPS_BODY { return kIsSlope ? slope : gradient; },
           /*streamed=*/false);

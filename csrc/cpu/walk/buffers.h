@@ -33,7 +33,6 @@ struct Buffers {
   static constexpr int64_t kStoresPerLine = kCacheLine / sizeof(Stored<Result>);
   // 16-bit results in such small stores gain little by streaming, and only in the best case.
   static constexpr bool kStreamsPoorly = kStoresPerLine > 2 && sizeof(Result) == 2;
-  static constexpr bool kStreamsRowByRow = kStoresPerLine == 2 && sizeof(Result) > 2;
 
   const Source* source;
   const Source* grad;           // null in a forward pass
@@ -47,13 +46,8 @@ struct Buffers {
     const size_t element_bytes = (raw.grad == nullptr ? 1 : 3) * sizeof(Source) + sizeof(Result);
     return {static_cast<const Source*>(raw.source), static_cast<const Source*>(raw.grad),
             static_cast<Result*>(raw.result),
-            raw.result != raw.source && outgrows_cache(raw.geometry.elements() * element_bytes)};
+            raw.result != raw.source && should_stream(raw.geometry.elements() * element_bytes)};
   }
-
-  // Half-line vectors can stream columns in slices of one row, which makes a pass that is bound by
-  // memory up to 1.5 times as fast. With two rows 4 KB apart, one's loads wait for the other's
-  // stores, and it is up to four times as slow.
-  bool streams_row_by_row(int64_t stride) const { return streams && stride % kWidth<V> == 0; }
 
   // Rows that are written in turns stream only with AVX-512, and if they are whole lines. Half a
   // line of 16-bit results then waits for three other rows, which Zen 5 bears well.

@@ -126,9 +126,9 @@ void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
       const auto write = [&, io](const auto& slice, int64_t strip)
                              NORMOPS_BODY { apply_to_slice(op, factors[strip], slice, io); };
       // An op with a shortcut has an `apply` that is bound by arithmetic.
-      if constexpr (Io::kStreamsRowByRow && !Op::kHasShortcut) {
-        if (io.streams_row_by_row(tile.stride)) {
-          return for_each_column_slice<V, kLast, 1>(tile, write);
+      if constexpr (!Op::kHasShortcut) {
+        if (stream_row_by_row<kLast>(tile, io, write)) {
+          return;
         }
       }
       constexpr bool kCopiesLines = Io::kStoresPerLine == 1 && !Op::kHasShortcut;

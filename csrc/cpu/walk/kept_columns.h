@@ -54,12 +54,9 @@ void map_kept_tile(const Tile tile, const Io io, const Op& op, V* kept) {
     const V* own = kept + strip * pitch;
     op.write_kept(band, io, own[tile.rows], own + band.first_row);
   };
-  if constexpr (Io::kStreamsRowByRow) {
-    if (io.streams_row_by_row(tile.stride)) {
-      return for_each_column_slice<V, kLast, 1>(tile, write);
-    }
+  if (!stream_row_by_row<kLast>(tile, io, write)) {
+    for_each_column_slice<V, kLast, kCrowdedRows>(tile, write);
   }
-  for_each_column_slice<V, kLast, kCrowdedRows>(tile, write);
 }
 
 template <class Op, class Io>

@@ -88,4 +88,18 @@ NORMOPS_INLINE void write_cheap_slice(const RowSlice<V>& slice, const Io& io, co
   write_slice(slice, io, value);
 }
 
+// Half-line vectors can stream columns in slices of one row, which makes a pass that is bound by
+// memory up to 1.5 times as fast. With two rows 4 KB apart, one's loads wait for the other's
+// stores, and it is up to four times as slow. Returns whether it called write(slice, strip).
+template <LastStrip kLast, class Io, class Write>
+NORMOPS_INLINE bool stream_row_by_row(const Tile tile, const Io& io, const Write& write) {
+  if constexpr (Io::kStoresPerLine == 2 && sizeof(*io.result) > 2) {
+    if (io.streams && tile.stride % kWidth<typename Io::V> == 0) {
+      for_each_column_slice<typename Io::V, kLast, 1>(tile, write);
+      return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace normops::cpu::NORMOPS_ISA
