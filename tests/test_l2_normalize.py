@@ -11,6 +11,16 @@ def test_accuracy(shape, dtype, device):
     check_l2_normalize(torch.randn(shape).to(dtype), [1])
 
 
+@pytest.mark.parametrize("inner", [1, 3, 17, 300])
+@pytest.mark.parametrize("length", [31, 64, 112, 128, 256, 700, 1024, 2048, 4096])
+def test_terms_too_small_to_change_a_running_sum(length, inner, device):
+    """With this gradient, the errors of the squares and of the dot product have the same effect."""
+    first = torch.tensor(0)
+    for term in (2**-24, 2**-25, 2**-26, 2**-27):
+        x = torch.full((length, inner), math.sqrt(0.99 * term)).index_fill(0, first, 1)
+        check_l2_normalize(x, [0], grad=(-x).index_fill(0, first, 1.001))
+
+
 def exponents_of(dtype):
     """From the subnormals up to where a norm of many elements is still a float64."""
     info = torch.finfo(dtype)
