@@ -26,6 +26,7 @@ GEOMETRIES = [
     *[(150, reduced, 1) for reduced in range(1, 10)],
     *[(37, reduced, 1) for reduced in (15, 16, 17, 31, 32, 33, 48, 49, 64, 65, 197)],
     *[(11, reduced, 1) for reduced in (23, 24, 80, 81, 112, 113, 160, 161, 255, 256, 257)],
+    *[(11, reduced, 1) for reduced in (384, 385, 768, 769)],
     *[(3, reduced, 1) for reduced in (512, 513, 1024, 1025, 2049, 4096, 4097, 8192, 50257)],
     (1, 300_001, 1),
     (5000, 10, 1),

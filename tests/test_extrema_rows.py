@@ -9,7 +9,7 @@ from checks import check_extrema
 pytestmark = pytest.mark.kernel
 
 
-@pytest.mark.parametrize("length", [193, 257, 513, 767, 768, 1025, 1055])
+@pytest.mark.parametrize("length", [193, 257, 513, 767, 768, 769, 1025, 1055])
 @pytest.mark.parametrize(
     ("rest", "winner"),
     [(-2, -1), (-1, -0.0), (-0.0, 0.0), (0.0, 1), (-1, 1), (1, math.inf), (math.inf, math.nan)],

@@ -223,7 +223,7 @@ void extrema(const ExtremaArgs& args) {
       // RowExtrema takes twice as many 16-bit elements in a step, and may win sooner.
       constexpr bool kIsWide = sizeof(T) > 2;
       if (args.ends[0].indices != nullptr) {
-        constexpr int64_t kMost = std::min(kIsWide ? 256 : 24 * kLanes, kMapSteps);
+        constexpr int64_t kMost = kIsWide ? 768 / kEnds : std::min<int64_t>(24 * kLanes, 256);
         walk<ShortLengths<(2 + 2 * kEnds) * kLanes, kMost, kShortSample>>(
             args.geometry, io, IndexedExtrema<T, kEnds>(args.ends));
       } else {

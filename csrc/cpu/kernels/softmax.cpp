@@ -10,17 +10,17 @@ void softmax(const SoftmaxArgs& args) {
     using V = VectorFor<decltype(input)>;
     const auto io = Buffers<decltype(input), decltype(output)>::from(args.buffers);
     constexpr int64_t kLanes = kWidth<V>;
-    constexpr int64_t kLeast = std::min<int64_t>(3 * kLanes, 32);
     // Longer rows of wide results gain more by streaming during the next one's exponentials.
     constexpr bool kIsWide = sizeof(output) > 2;
     if (args.logarithmic) {
       // Every merge across lanes and every logarithm weighs more, the wider the vectors.
+      constexpr int64_t kLeast = std::min<int64_t>(3 * kLanes, 32);
       constexpr int64_t kTransposed = std::max<int64_t>(kUsuallyTransposed, 7 * kLanes);
       walk<ShortLengths<kLeast, kIsWide ? 160 : 256, kTransposed>>(args.buffers.geometry, io,
                                                                    LogSoftmax<V>{});
     } else {
       constexpr int64_t kMost = kIsWide ? std::max<int64_t>(80, 8 * kLanes - 1) : 256;
-      walk<ShortLengths<kLeast, kMost, 63>>(args.buffers.geometry, io, Softmax<V>{});
+      walk<ShortLengths<2 * kLanes, kMost, 63>>(args.buffers.geometry, io, Softmax<V>{});
     }
   });
 }

@@ -13,7 +13,7 @@ namespace normops::cpu::NORMOPS_ISA {
 // samples of up to kTransposed by transposition. Each op has its measured limits.
 template <int64_t kFrom, int64_t kTo, int64_t kTransposed = kUsuallyTransposed>
 struct ShortLengths {
-  static_assert(kTo <= kMapSteps && kTransposed <= kShortSample, "the stack arrays hold no more");
+  static_assert(kTransposed <= kShortSample, "the stack arrays hold no more");
   static constexpr int64_t kLeastAbreast = kFrom, kMostAbreast = kTo, kMostTransposed = kTransposed;
 };
 
@@ -28,6 +28,8 @@ template <class Short, class Op, class Io>
 void walk(const Geometry& geometry, const Io& io, const Op& op) {
   using V = typename Io::V;
   static_assert(Short::kLeastAbreast >= kWidth<V>);
+  static_assert(!Op::kMaps || Short::kMostAbreast <= kMapSteps,
+                "a batch's values must fit the stack");
   if (geometry.inner < kWidth<V>) {
     const int64_t sample = geometry.reduced * geometry.inner;
     if constexpr (kIsFloat32<V>) {  // float64 is not worth the compile time
