@@ -156,8 +156,8 @@ class SmallGroups {
   template <Activation kActivation>
   NORMOPS_INLINE void differentiate(const GroupNormBackwardArgs& args, const Groups& groups, V* x,
                                     const V* grad, SumPair<S>* totals) const {
-    constexpr int kLanes = kWidth<Doubles>;
-    GradientSums<Doubles> weighted[kWidth<V> / kLanes]{};
+    constexpr int kParts = kWidth<V> / kWidth<Doubles>;
+    GradientSums<Doubles> weighted[kParts]{};
     for_each_channel<kActivation>(
         groups, [&](const auto& norm, int64_t channel, int64_t begin, int64_t end) NORMOPS_BODY {
           GradientSums<V> sums{};
@@ -168,7 +168,7 @@ class SmallGroups {
             totals[lane * channels_ + channel] = {sums.g[lane], sums.gh[lane]};
           }
           const V weight = load(weights(channel) + groups.slot);
-          unrolled<kWidth<V> / kLanes>([&](int part) NORMOPS_BODY {
+          unrolled<kParts>([&](int part) NORMOPS_BODY {
             const GradientSums<Doubles> own{doubles_of(sums.g, part), doubles_of(sums.gh, part),
                                             doubles_of(sums.h, part)};
             weighted[part] = merge(weighted[part], own.weighted(doubles_of(weight, part)));
@@ -177,18 +177,18 @@ class SmallGroups {
     if (args.grad_input == nullptr) {
       return;
     }
-    GroupGradient<V> terms{};
-    unrolled<kWidth<V> / kLanes>([&](int part) NORMOPS_BODY {
+    std::array<Doubles, kParts> slopes;
+    std::array<Doubles, kParts> offsets;
+    unrolled<kParts>([&](int part) NORMOPS_BODY {
       const auto read = [&](const S* per_group) NORMOPS_BODY {
         return doubles_of(load(per_group + groups.first, groups.lanes), part);
       };
       const auto own = group_gradients<S>(args, read, weighted[part],
                                           doubles_of(groups.inverse_deviation, part));
-      unrolled<kLanes>([&](int lane) NORMOPS_BODY {
-        terms.slope[part * kLanes + lane] = static_cast<S>(own.slope[lane]);
-        terms.offset[part * kLanes + lane] = static_cast<S>(own.offset[lane]);
-      });
+      slopes[part] = own.slope;
+      offsets[part] = own.offset;
     });
+    const GroupGradient<V> terms{from_doubles<V>(slopes), from_doubles<V>(offsets)};
     for_each_channel<kActivation>(groups, [&](const auto& norm, int64_t /*channel*/, int64_t begin,
                                               int64_t end) NORMOPS_BODY {
       for (int64_t i = begin; i < end; ++i) {

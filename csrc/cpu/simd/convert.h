@@ -215,6 +215,17 @@ NORMOPS_INLINE Doubles doubles_of(V x, int part) {
   return part_as<Doubles>(x, part);
 }
 
+// The inverse. Set lane by lane, the vector would be stored in halves, and its load must then wait.
+template <class V, size_t kParts>
+NORMOPS_INLINE V from_doubles(const std::array<Doubles, kParts>& parts) {
+  using Part = Vector<ScalarOf<V>, kWidth<Doubles>>;
+  Part narrowed[kParts];
+  unrolled<kParts>([&](int i)
+                       NORMOPS_BODY { narrowed[i] = __builtin_convertvector(parts[i], Part); });
+  return from_lanes<V>(
+      [&](int lane) NORMOPS_BODY { return narrowed[lane / kWidth<Part>][lane % kWidth<Part>]; });
+}
+
 template <class T>
 NORMOPS_INLINE VectorFor<T> round_to(VectorFor<T> x) {
   return widen<T>(narrow<T>(x));
