@@ -41,7 +41,7 @@ def test_every_step_of_the_exponential(name, device):
 
 @pytest.mark.kernel
 def test_row_too_long_to_keep_its_exponentials(name):
-    check_softmax(name, 4 * torch.randn(2**20 + 1), [0])
+    check_softmax(name, 4 * torch.randn(2**21 + 1), [0])
 
 
 @pytest.mark.parametrize("shape", WALKS, ids=shape_id)

@@ -181,6 +181,10 @@ bool splits_units(const Workload& work) {
   return 8 * (slots - work.units) > slots;
 }
 
+int64_t units_at_once(const Workload& work) {
+  return splits_units(work) ? work.units : std::min<int64_t>(work.units, at::get_num_threads());
+}
+
 void run_phases(const Workload& work, const Phases& phases) {
   if (splits_units(work)) {
     run_split_units(work, phases);

@@ -63,6 +63,9 @@ struct Phases {
 // Whether there are too few units to keep the threads busy with whole ones.
 bool splits_units(const Workload& work);
 
+// How many workspaces run_phases holds together, at most.
+int64_t units_at_once(const Workload& work);
+
 // Runs the phases of every unit in order. With units to spare, one thread takes a unit through
 // all of them while it is in cache; otherwise threads share out the chunks of each phase. The
 // arithmetic is the same either way, which is why results do not depend on the thread count.
