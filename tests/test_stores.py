@@ -15,7 +15,11 @@ STREAMING_THREADS = 11
 
 def last_level_cache_bytes():
     size = Path("/sys/devices/system/cpu/cpu0/cache/index3/size")
-    return int(size.read_text().strip().removesuffix("K")) * 1024 if size.exists() else 2**22
+    if not size.exists():
+        return 2**22
+    # Up to Zen 2, the kernels count on two caches.
+    caches = 2 if "cpu family\t: 23\n" in Path("/proc/cpuinfo").read_text() else 1
+    return caches * int(size.read_text().strip().removesuffix("K")) * 1024
 
 
 @pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16], ids=str)

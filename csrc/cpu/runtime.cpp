@@ -27,6 +27,17 @@ size_t last_level_cache_bytes() {
   return kilobytes * 1024;
 }
 
+// Up to Zen 2, four cores at most share an L3 cache, and a virtual machine does not tell which.
+// With two threads on two caches, streaming what would outgrow one was up to 60% slower.
+size_t caches_in_reach() {
+#ifdef __x86_64__
+  static const bool has_small_clusters = __builtin_cpu_is("amdfam17h");
+  return has_small_clusters && at::get_num_threads() > 1 ? 2 : 1;
+#else
+  return 1;
+#endif
+}
+
 // A server core of Skylake's design streams 10 to 30% more slowly than it stores. That pays only
 // once there are enough of them to saturate the memory.
 bool streaming_pays() {
@@ -158,7 +169,7 @@ bool should_stream(size_t bytes) {
   // Other data needs room there too. With 32 MB, streaming lost up to 50% at 20 MB, was about level
   // from 25 to 28, and won 35% at 32.
   static const size_t limit = last_level_cache_bytes() / 4 * 3;
-  return limit > 0 && bytes > limit && streaming_pays();
+  return limit > 0 && bytes > limit * caches_in_reach() && streaming_pays();
 }
 
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
