@@ -26,7 +26,9 @@ def test_accuracy_in_any_layout(shape, dtype, device):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("shape", [(3, 6, 5, 4), (90, 6, 3, 3), (5, 18, 30, 20)], ids=shape_id)
+@pytest.mark.parametrize(
+    "shape", [(3, 6, 5, 4), (90, 6, 3, 3), (5, 18, 30, 20), (2, 48, 7, 7)], ids=shape_id
+)
 def test_on_the_cpu_it_has_the_bits_of_group_norm(shape, dtype):
     arguments = 3, torch.randn(shape[1]), torch.randn(shape[1]).to(dtype), 1e-3, "silu"
     for x in views_like(torch.randn(shape).to(dtype)):

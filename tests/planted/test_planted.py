@@ -126,6 +126,20 @@ BUGS = {
         "cpu/kernels/group_norm_backward.cpp",
         "tests/test_group_norm.py::test_activation_gradient_over_several_chunks",
     ),
+    "channels are summed twice where the last strip reaches back": Bug(
+        "cpu/kernels/channel_lanes.h",
+        ">= repeated ? sums",
+        ">= repeated - 1 ? sums",
+        "cpu/kernels/group_norm_backward.cpp",
+        "tests/test_group_norm.py::test_accuracy",
+    ),
+    "the last strip of channels reaches back in place": Bug(
+        "cpu/kernels/group_slices.h",
+        "io.is_in_place() ? LastStrip::Partial : LastStrip::Overlapping",
+        "LastStrip::Overlapping",
+        "cpu/kernels/group_norm.cpp",
+        "tests/test_group_norm_in_place.py",
+    ),
     "a copied strip's scale falls on the next strip": Bug(
         "cpu/walk/kept_columns.h",
         "(rows + 1) | 1",

@@ -20,11 +20,15 @@ template <class V>
 struct ChannelStrip {
   int64_t first;
   int count;
+  int repeated = 0;  // leading lanes that the strip before has summed already
 
   NORMOPS_INLINE V read(const ScalarOf<V>* per_channel) const {
     return load(per_channel + first, count);
   }
   NORMOPS_INLINE void add_to(ScalarOf<V>* per_channel, V sums) const {
+    if (__builtin_expect(repeated != 0, 0)) {  // without the branch, whole strips are 5% slower
+      sums = lane_numbers<V>() >= repeated ? sums : V{};
+    }
     store(per_channel + first, read(per_channel) + sums, count);
   }
 };

@@ -155,7 +155,7 @@ class RowExtrema {
     constexpr int64_t kAhead = 8192 / sizeof(T);
     Bounds bounds = Bounds::of(words_at(row + end - kLanes));
     int64_t next = first;
-    const int64_t skew = lanes_past_alignment<T, Words>(row + first);
+    const int64_t skew = elements_past_multiple<sizeof(Words)>(row + first);
     if (skew != 0 && first + kLanes < end) {
       bounds = bounds.with(Bounds::of(words_at(row + first)));
       prefetch(row, first + kAhead);

@@ -1,9 +1,11 @@
 // Passing over one of GroupNorm's chunks: in which slices, and with which channels in their lanes.
 #pragma once
 
+#include "cpu/kernels/alternate_channels.h"
 #include "cpu/kernels/channel_lanes.h"
 #include "cpu/kernels/group_tiling.h"
 #include "cpu/walk/batch.h"
+#include "cpu/walk/row_by_row.h"
 #include "cpu/walk/row_stream.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -38,9 +40,10 @@ class GroupSlices {
 
   // Calls visit(slice, channels) likewise, where channels are known to be last.
   template <int64_t kRows = kColumnRows, class Visit>
-  NORMOPS_INLINE void for_each_interleaved(const GroupChunk chunk, const Visit& visit) const {
+  NORMOPS_INLINE void for_each_interleaved(const GroupChunk chunk, const Visit& visit,
+                                           LastStrip last = LastStrip::Overlapping) const {
     if (geometry_.channels >= kWidth<V>) {
-      return for_each_column<kRows>(chunk, visit);
+      return for_each_column<kRows>(tile_of(chunk, last), visit);
     }
     visit(RowSlice<V, PackedLanes<V>>{lanes_, chunk.offset, 0, chunk.pixels},
           RepeatedChannels<V>{lanes_});
@@ -79,20 +82,30 @@ class GroupSlices {
     constexpr bool kIsCheap = kActivation == Activation::None;
     const auto visit = [&](const auto& slice, const auto& channels)
                            NORMOPS_BODY { write_slice(slice, io, value_for(channels)); };
-    const int64_t stride = geometry_.channels;
+    const Tile tile =
+        tile_of(chunk, io.is_in_place() ? LastStrip::Partial : LastStrip::Overlapping);
+    if constexpr (Io::template kAlternates<decltype(value_for(OneChannel<V>{}))>) {
+      if (should_alternate_channels<V>(tile)) {
+        return write_alternate_channels(tile, io, value_for);
+      }
+    }
     if constexpr (kIsCheap) {
-      if (stream_row_by_row<LastStrip::Partial>(tile_of(chunk), io, with_channels(visit))) {
-        return;
+      if (should_write_row_by_row(tile, io)) {
+        const auto value = [&](int64_t pixel, int64_t /*strip*/, Position at) NORMOPS_BODY {
+          const int64_t first = at.offset - tile.offset - pixel * tile.stride;
+          return value_for(ChannelStrip<V>{first, at.lanes})(at);
+        };
+        return write_row_by_row(tile, io, value);
       }
     }
     // Two rows need enough strips to pay for a band, and few enough for their parameters to stay in
     // the L1 cache.
     if constexpr (kIsCheap && sizeof(T) > 2) {
-      if (stride >= 8 * kWidth<V> && stride <= 64 * kWidth<V>) {
-        return for_each_column<kCopiedRows>(chunk, visit);
+      if (tile.stride >= 8 * kWidth<V> && tile.stride <= 64 * kWidth<V>) {
+        return for_each_column<kCopiedRows>(tile, visit);
       }
     }
-    for_each_interleaved<kPairedRows<kActivation>>(chunk, visit);
+    for_each_interleaved<kPairedRows<kActivation>>(chunk, visit, tile.last);
   }
 
   template <Activation kActivation, class ValueFor>
@@ -161,21 +174,18 @@ class GroupSlices {
   }
 
   template <int64_t kRows, class Visit>
-  NORMOPS_INLINE void for_each_column(const GroupChunk chunk, const Visit& visit) const {
-    for_each_column_slice<V, LastStrip::Partial, kRows>(tile_of(chunk), with_channels(visit));
+  static NORMOPS_INLINE void for_each_column(const Tile tile, const Visit& visit) {
+    for_each_column_slice<V, kRows>(tile, [&](const auto& slice, int64_t strip) NORMOPS_BODY {
+      const int64_t first = slice.offset - tile.offset - slice.first_row * tile.stride;
+      visit(slice,
+            ChannelStrip<V>{first, slice.lanes, static_cast<int>(strip * kWidth<V> - first)});
+    });
   }
 
-  NORMOPS_INLINE Tile tile_of(const GroupChunk chunk) const {
+  NORMOPS_INLINE Tile tile_of(const GroupChunk chunk, LastStrip last) const {
     // One name for both widths shows the compiler that the tile is contiguous.
     const int64_t width = geometry_.channels;
-    return {chunk.offset, width, 0, chunk.pixels, width};
-  }
-
-  // Hands `visit` the channels of a tile's strip in place of its index.
-  template <class Visit>
-  static NORMOPS_INLINE auto with_channels(const Visit& visit) {
-    return [&visit](const auto& slice, int64_t strip)
-               NORMOPS_BODY { visit(slice, ChannelStrip<V>{strip * kWidth<V>, slice.lanes}); };
+    return {chunk.offset, width, 0, chunk.pixels, width, last};
   }
 
   GroupGeometry geometry_;

@@ -25,24 +25,23 @@ NORMOPS_INLINE __m256i narrow_alternate(Floats even, Floats odd) {
                       alternate(to_bits(even), to_bits(odd) << 16));
 }
 
-// Takes even and odd elements in turns. Streaming needs the alignment of one stored vector only.
+// Takes even and odd elements in turns, and stores each pair of vectors `stride` after the last.
+// Streaming needs each pair to be aligned.
 template <size_t kCount>
-NORMOPS_INLINE void store_alternate(BFloat16* to, const std::array<Floats, kCount>& x,
-                                    bool streamed) {
-  constexpr int kLanes = kWidth<Floats>;
+NORMOPS_INLINE void store_alternate(BFloat16* to, int64_t stride,
+                                    const std::array<Floats, kCount>& x, bool streamed) {
   __m256i pairs[kCount / 2];
   unrolled<kCount / 2>([&](int i)
                            NORMOPS_BODY { pairs[i] = narrow_alternate(x[2 * i], x[2 * i + 1]); });
   if (streamed) {
     unrolled<kCount / 2>([&](int i) NORMOPS_BODY {
-      stream(to + 2 * i * kLanes, reinterpret<Shorts>(_mm256_castsi256_si128(pairs[i])));
-      stream(to + (2 * i + 1) * kLanes, reinterpret<Shorts>(_mm256_extracti128_si256(pairs[i], 1)));
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + i * stride), pairs[i]);
     });
   } else {
     // NOLINTNEXTLINE(modernize-use-using): as in Unaligned
     typedef uint16_t UnalignedHalves __attribute__((vector_size(sizeof(Halves)), aligned(2)));
     unrolled<kCount / 2>([&](int i) NORMOPS_BODY {
-      *reinterpret_cast<UnalignedHalves*>(to + 2 * i * kLanes) = reinterpret<Halves>(pairs[i]);
+      *reinterpret_cast<UnalignedHalves*>(to + i * stride) = reinterpret<Halves>(pairs[i]);
     });
   }
 }

@@ -163,9 +163,14 @@ NORMOPS_INLINE int store_selected(Word* to, Vector<Word> words, Mask selected) {
   return count;
 }
 
-template <class T, class Access = Stored<T>>
+template <size_t kBytes, class T>
+NORMOPS_INLINE int elements_past_multiple(const T* address) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(address) % kBytes / sizeof(T));
+}
+
+template <class T>
 NORMOPS_INLINE int lanes_past_alignment(const T* address) {
-  return static_cast<int>(reinterpret_cast<uintptr_t>(address) % sizeof(Access) / sizeof(T));
+  return elements_past_multiple<sizeof(Stored<T>)>(address);
 }
 
 // An aligned store that bypasses the cache: on x86, and for 16-bit elements from AVX2 on.

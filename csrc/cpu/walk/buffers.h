@@ -33,6 +33,11 @@ struct Buffers {
   static constexpr int64_t kStoresPerLine = kCacheLine / sizeof(Stored<Result>);
   // 16-bit results in such small stores gain little by streaming, and only in the best case.
   static constexpr bool kStreamsPoorly = kStoresPerLine > 2 && sizeof(Result) == 2;
+  // Whether a function of positions can be given AlternatePositions.
+  template <class Value>
+  static constexpr bool kAlternates =
+      std::conjunction_v<std::bool_constant<kCanAlternate<Source> && kCanAlternate<Result>>,
+                         std::is_invocable<Value, AlternatePosition>>;
 
   const Source* source;
   const Source* grad;           // null in a forward pass
@@ -48,6 +53,8 @@ struct Buffers {
             static_cast<Result*>(raw.result),
             raw.result != raw.source && should_stream(raw.geometry.elements() * element_bytes)};
   }
+
+  bool is_in_place() const { return result_is_read || static_cast<const void*>(result) == source; }
 
   // Rows that are written in turns stream only with AVX-512, and if they are whole lines. Half a
   // line of 16-bit results then waits for three other rows, which Zen 5 bears well.
@@ -77,8 +84,7 @@ struct Buffers {
   template <class Value>
   NORMOPS_INLINE void write_steps(const RowSlice<V, PackedLanes<V>>& slice,
                                   const Value& value) const {
-    const bool in_place = result_is_read || static_cast<const void*>(result) == source;
-    const int64_t last_whole = in_place ? -1 : slice.end() - kWidth<V>;
+    const int64_t last_whole = is_in_place() ? -1 : slice.end() - kWidth<V>;
     slice.for_each_run([&](std::array<Position, 1> run) NORMOPS_BODY {
       run[0].lanes = run[0].offset <= last_whole ? kWidth<V> : run[0].lanes;
       write_run(run, value, /*streamed=*/false);
@@ -105,19 +111,25 @@ struct Buffers {
   // The same for kSteps whole vectors from `offset` on.
   template <int kSteps, class Value>
   NORMOPS_INLINE void write_consecutive(int64_t offset, const Value& value, bool streamed) const {
-    constexpr bool kAlternates = kCanAlternate<Source> && kCanAlternate<Result> && kSteps % 2 == 0;
-    if constexpr (std::conjunction_v<std::bool_constant<kAlternates>,
-                                     std::is_invocable<Value, AlternatePosition>>) {
-      const auto values = array_of<kSteps>([&](int i) NORMOPS_BODY {
-        return value(AlternatePosition{offset + i / 2 * 2 * kWidth<V>, i % 2 != 0});
-      });
-      store_alternate(result + offset, values, streamed);
+    if constexpr (kAlternates<Value> && kSteps % 2 == 0) {
+      write_alternate<kSteps / 2>(offset, 2 * kWidth<V>, value, streamed);
     } else {
       write_run(array_of<kSteps>([&](int i) NORMOPS_BODY {
                   return Position{offset + i * kWidth<V>, kWidth<V>, 0};
                 }),
                 value, streamed);
     }
+  }
+
+  // The same for two vectors' worth at each position of a run, which are `stride` apart.
+  template <size_t kCount, class Value>
+  NORMOPS_INLINE void write_alternate_rows(const std::array<Position, kCount>& run, int64_t stride,
+                                           const Value& value) const {
+    unrolled<(kCount + 1) / 2>([&](int i) NORMOPS_BODY {  // two positions take a line's worth
+      prefetch_inputs(run[2 * i].next.offset, 1);
+      prefetch(result, run[2 * i].next.offset);
+    });
+    write_alternate<kCount>(run[0].offset, stride, value, /*streamed=*/false);
   }
 
   // A pass that is busy with arithmetic asks for the memory of the passes to come.
@@ -161,11 +173,20 @@ struct Buffers {
   }
 
  private:
+  template <int kPairs, class Value>
+  NORMOPS_INLINE void write_alternate(int64_t offset, int64_t stride, const Value& value,
+                                      bool streamed) const {
+    const auto values = array_of<2 * kPairs>([&](int i) NORMOPS_BODY {
+      return value(AlternatePosition{offset + i / 2 * stride, i % 2 != 0});
+    });
+    store_alternate(result + offset, stride, values, streamed);
+  }
+
   // A line that is part streamed and part stored is slow. So is one that waits while other rows are
   // written: up to four times as slow as plain stores on Zen 3.
   template <int kFullRows>
   NORMOPS_INLINE bool fills_whole_lines(const ColumnSlice<V, kFullRows>& slice) const {
-    return (kStoresPerLine == 1 || kFullRows == 1) && slice.stride % kWidth<V> == 0 &&
+    return kStoresPerLine == 1 && slice.stride % kWidth<V> == 0 &&
            lanes_past_alignment(result) == 0;
   }
 

@@ -97,10 +97,15 @@ struct TallColumnSlice : ColumnSlice<V> {
 // Strips that share cache lines prefetch different rows of them.
 inline constexpr int64_t kMostStripsPerLine = 4;
 
+// A last strip that reaches back into the one before is full, and as fast as the others. That suits
+// work which may be done twice.
+enum class LastStrip : uint8_t { Partial, Overlapping };
+
 // A rectangle of a row-major matrix.
 struct Tile {
   int64_t offset, stride;
   int64_t first_row, rows, columns;
+  LastStrip last = LastStrip::Overlapping;
 };
 
 // One vector's worth of a tile's columns, or what is left of them.
@@ -109,36 +114,37 @@ struct Strip {
   int lanes;
 };
 
-// A last strip that reaches back into the one before is full, and as fast as the others. That suits
-// work which may be done twice.
-enum class LastStrip : uint8_t { Partial, Overlapping };
-
-template <class V, LastStrip kLast>
+template <class V>
 NORMOPS_INLINE Strip strip_of(const Tile& tile, int64_t index) {
   const auto latest = larger<int64_t>(0, tile.columns - kWidth<V>);
   const int64_t column =
-      kLast == LastStrip::Partial ? index * kWidth<V> : smaller(index * kWidth<V>, latest);
+      tile.last == LastStrip::Partial ? index * kWidth<V> : smaller(index * kWidth<V>, latest);
   return {column, lanes_for<V>(tile.columns - column)};
 }
 
+// How far ahead a band of a tile's rows prefetches. Hardware prefetchers lose track between bands,
+// so this is twice as fast when the data comes from main memory. Unless the tile is contiguous, the
+// aim is a little to the side, so as not to fight the current band for a cache set: 15% faster.
+template <int kLanes>
+NORMOPS_INLINE int64_t band_ahead(const Tile& tile, int64_t rows) {
+  constexpr int64_t kLeastAhead = 4096;
+  const int64_t next_band = rows * tile.stride;
+  return tile.columns == tile.stride ? larger(next_band, kLeastAhead)
+                                     : next_band + int64_t{7} * kLanes;
+}
+
 // Covers a tile with column slices, band by band so that memory is read in long runs, calling
-// visit(slice, the strip's index).
-//
-// Hardware prefetchers lose track between bands, so each fetches a later one: twice as fast when
-// the data comes from main memory. A contiguous band is fetched in address order. Otherwise the aim
-// is a little to the side, so as not to fight the current band for a cache set: 15% faster.
-template <class V, LastStrip kLast, int64_t kRows = kColumnRows, class Visit>
+// visit(slice, the strip's index). A contiguous band is prefetched in address order.
+template <class V, int64_t kRows = kColumnRows, class Visit>
 NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
   constexpr int64_t kLanes = kWidth<V>;
-  constexpr int64_t kLeastAhead = 4096;
   const bool contiguous = tile.columns == tile.stride;
-  const int64_t next_band = kRows * tile.stride;
-  const int64_t ahead = contiguous ? larger(next_band, kLeastAhead) : next_band + 7 * kLanes;
+  const int64_t ahead = band_ahead<kLanes>(tile, kRows);
   const int64_t ahead_by_strip = contiguous ? kRows * kLanes : kLanes;
   const int64_t ahead_by_row = contiguous ? kLanes : tile.stride;
   const int64_t stagger = contiguous ? 0 : tile.stride;
   const int64_t strips = divide_up(tile.columns, kLanes);
-  const Strip last = strip_of<V, kLast>(tile, strips - 1);
+  const Strip last = strip_of<V>(tile, strips - 1);
   for (int64_t row = 0; row < tile.rows; row += kRows) {
     const int64_t band = tile.offset + row * tile.stride;
     const int64_t rows = smaller(kRows, tile.rows - row);
@@ -164,7 +170,7 @@ NORMOPS_INLINE void for_each_column_slice(const Tile tile, const Visit& visit) {
       back = index * kLanes - last.column;
     }
     for (; index < strips; ++index) {
-      visit_strip(ColumnSlice<V>{}, index, strip_of<V, kLast>(tile, index));
+      visit_strip(ColumnSlice<V>{}, index, strip_of<V>(tile, index));
     }
   }
 }

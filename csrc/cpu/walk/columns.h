@@ -3,6 +3,7 @@
 
 #include "cpu/runtime.h"
 #include "cpu/walk/chunk_states.h"
+#include "cpu/walk/row_by_row.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
@@ -82,7 +83,6 @@ void walk_whole_columns(const Geometry geometry, const Io io, const Op& op) {
 template <class Op, class Io>
 void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
   using V = typename Io::V;
-  constexpr LastStrip kLast = LastStrip::Overlapping;
   const int64_t widest =
       larger(Op::kMaps ? kLeastTileColumns : kReduceTileColumns, kTileElements / geometry.reduced);
   const int64_t strips = divide_up(geometry.inner, divide_up(geometry.inner, widest) * kWidth<V>);
@@ -103,7 +103,7 @@ void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
   const auto fold = [&](int64_t unit, int64_t chunk, void* workspace) {
     const Tile tile = tile_of(unit, chunk);
     auto* running = states_of(tile).of_chunk(workspace, chunk);
-    for_each_column_slice<V, kLast>(tile, [&, io](const auto& slice, int64_t strip) NORMOPS_BODY {
+    for_each_column_slice<V>(tile, [&, io](const auto& slice, int64_t strip) NORMOPS_BODY {
       auto state = op.fold(slice, io);  // if const, GCC copies it through memory in halves
       if (slice.first_row != tile.first_row) {
         state = merge(running[strip], state);
@@ -115,7 +115,7 @@ void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
     const int64_t first_slot = unit / tiles * geometry.inner + unit % tiles * tile_columns;
     const Tile tile = tile_of(unit, 0);
     states_of(tile).finish(op, workspace, [&](int64_t index) {
-      const Strip strip = strip_of<V, kLast>(tile, index);
+      const Strip strip = strip_of<V>(tile, index);
       return Slots{first_slot + strip.column, 1, strip.lanes};
     });
   };
@@ -127,12 +127,14 @@ void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
                              NORMOPS_BODY { apply_to_slice(op, factors[strip], slice, io); };
       // An op with a shortcut has an `apply` that is bound by arithmetic.
       if constexpr (!Op::kHasShortcut) {
-        if (stream_row_by_row<kLast>(tile, io, write)) {
-          return;
+        if (should_write_row_by_row(tile, io)) {
+          const auto value = [&, io](int64_t /*row*/, int64_t strip, Position at)
+                                 NORMOPS_BODY { return op.apply(factors[strip], io, at); };
+          return write_row_by_row(tile, io, value);
         }
       }
       constexpr bool kCopiesLines = Io::kStoresPerLine == 1 && !Op::kHasShortcut;
-      for_each_column_slice<V, kLast, kCopiesLines ? kCopiedRows : kCrowdedRows>(tile, write);
+      for_each_column_slice<V, kCopiesLines ? kCopiedRows : kCrowdedRows>(tile, write);
     }
   };
   const size_t bytes = ChunkStates<Op>(chunks, strips).bytes();

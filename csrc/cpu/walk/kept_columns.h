@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/walk/batch.h"
+#include "cpu/walk/row_by_row.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
@@ -32,9 +33,8 @@ inline int64_t strip_pitch(int64_t rows) { return (rows + 1) | 1; }
 
 template <class Op, class Io, class V>
 void map_kept_tile(const Tile tile, const Io io, const Op& op, V* kept) {
-  constexpr LastStrip kLast = LastStrip::Overlapping;
   const int64_t pitch = strip_pitch(tile.rows);
-  for_each_column_slice<V, kLast>(tile, [&](const auto& slice, int64_t strip) NORMOPS_BODY {
+  for_each_column_slice<V>(tile, [&](const auto& slice, int64_t strip) NORMOPS_BODY {
     V* band = kept + strip * pitch + slice.first_row;
     slice.for_each_run([&](const auto& run) NORMOPS_BODY {
       unrolled<sizeof run / sizeof(Position)>(
@@ -50,13 +50,18 @@ void map_kept_tile(const Tile tile, const Io io, const Op& op, V* kept) {
                                   [&](Position at, V value) NORMOPS_BODY { own[at.step] = value; });
   }
 
+  if (streams_row_by_row(tile, io)) {
+    const auto value = [&](int64_t row, int64_t strip, Position /*at*/) NORMOPS_BODY {
+      const V* own = kept + strip * pitch;
+      return own[row] * own[tile.rows];
+    };
+    return write_row_by_row(tile, io, value);
+  }
   const auto write = [&](const auto& band, int64_t strip) NORMOPS_BODY {
     const V* own = kept + strip * pitch;
     op.write_kept(band, io, own[tile.rows], own + band.first_row);
   };
-  if (!stream_row_by_row<kLast>(tile, io, write)) {
-    for_each_column_slice<V, kLast, kCrowdedRows>(tile, write);
-  }
+  for_each_column_slice<V, kCrowdedRows>(tile, write);
 }
 
 template <class Op, class Io>

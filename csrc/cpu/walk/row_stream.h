@@ -14,9 +14,9 @@ namespace normops::cpu::NORMOPS_ISA {
 template <class V>
 class RowStream {
  public:
-  // Vectors that are stored together. A load waits for an earlier store that lies a multiple of
-  // 4 KB away, and with a wait in every step, softmax took three times as long.
-  static constexpr int kBurst = std::min<int>(8, 4 * kCacheLine / NORMOPS_VECTOR_BYTES);
+  // Vectors that are stored together, for the reason that kStreamedSteps gives.
+  static constexpr int kBurst =
+      std::min<int>(kStreamedSteps, 4 * kCacheLine / NORMOPS_VECTOR_BYTES);
 
   RowStream(ScalarOf<V>* first_row, int64_t length, bool streams)
       : row_(first_row), length_(length), streams_(streams) {}

@@ -12,6 +12,11 @@ inline constexpr int64_t kResultAhead = 2048;
 template <class V>
 inline constexpr int64_t kLeastAligned = 64 * kWidth<V>;
 
+// Vectors that are streamed together. A load waits for an earlier store that lies a multiple of 4
+// KB away, as one allocation after another often does. With a wait in every step, softmax took
+// three times as long, and with one in every four, GroupNorm up to twice.
+inline constexpr int kStreamedSteps = 8;
+
 // Writes value(position) all over a slice. Positions need not be the slice's own steps.
 template <class Slice, class Io, class Value>
 NORMOPS_INLINE void write_slice(const Slice& slice, const Io& io, const Value& value) {
@@ -20,13 +25,19 @@ NORMOPS_INLINE void write_slice(const Slice& slice, const Io& io, const Value& v
 
 template <class V, class Io, class Value>
 NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Value& value) {
-  const int skew = lanes_past_alignment(io.result + slice.offset);
+  // A pair of vectors is often a cache line, and one that is part streamed and part stored is slow.
+  constexpr int64_t kElementBytes = sizeof(*io.result);
+  constexpr int64_t kAligned = std::min(int64_t{2} * kWidth<V>, kCacheLine / kElementBytes);
+  const int skew = elements_past_multiple<kAligned * kElementBytes>(io.result + slice.offset);
   const bool aligns = slice.rows >= kLeastAligned<V>;
   const bool ragged = skew != 0 || slice.rows % (2 * kWidth<V>) != 0;
   const bool streamed = io.streams && (!ragged || (aligns && !Io::kStreamsPoorly));
   const int64_t end = slice.end();
   int64_t next = slice.offset;
-  int64_t stop = aligns && skew != 0 ? next + kWidth<V> - skew : next;
+  int64_t stop = aligns && skew != 0 ? next + kAligned - skew : next;
+  if (streamed && ragged) {
+    prefetch(io.result, end - 1);  // or the plain stores there hold up all that follow
+  }
   const auto write_runs = [&](auto steps) NORMOPS_BODY {
     constexpr int64_t kRun = steps.value * kWidth<V>;
 #pragma GCC unroll 1
@@ -50,6 +61,11 @@ NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Va
     if (next == end) {
       return;
     }
+    if constexpr (kRunSteps<V> > 2 && kRunSteps<V> < kStreamedSteps) {
+      if (streamed) {
+        write_runs(std::integral_constant<int, kStreamedSteps>{});
+      }
+    }
     if constexpr (kRunSteps<V> > 2) {
       write_runs(std::integral_constant<int, kRunSteps<V>>{});
     }
@@ -62,7 +78,11 @@ NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Va
 template <class V, class Io, class Value>
 NORMOPS_INLINE void write_cheap_slice(const RowSlice<V>& slice, const Io& io, const Value& value) {
   if constexpr (kIsFloat32<V>) {
-    if (slice.rows < kLeastAligned<V> && !io.streams) {
+    if (slice.rows >= kWidth<V> && slice.rows < kLeastAligned<V> && !io.streams) {
+      // The last vector reaches back to be whole. It is computed first, in case the op is in place.
+      const Position last{slice.end() - kWidth<V>, kWidth<V>, 0};
+      const bool is_ragged = partial_lanes<V>(slice.rows) != 0;
+      const V tail = is_ragged ? value(last) : V{};
       int64_t next = slice.offset;
       const auto write_run = [&](auto steps) NORMOPS_BODY {
         prefetch_lines(io.result, next + kResultAhead, steps.value * kWidth<V>);
@@ -79,27 +99,13 @@ NORMOPS_INLINE void write_cheap_slice(const RowSlice<V>& slice, const Io& io, co
       if ((slice.rows & kWidth<V>) != 0) {
         write_run(std::integral_constant<int, 1>{});
       }
-      if (const int lanes = partial_lanes<V>(slice.rows); lanes != 0) {
-        io.write_run(std::array{Position{next, lanes, 0}}, value, /*streamed=*/false);
+      if (is_ragged) {
+        store(io.result + last.offset, tail);
       }
       return;
     }
   }
   write_slice(slice, io, value);
-}
-
-// Half-line vectors can stream columns in slices of one row, which makes a pass that is bound by
-// memory up to 1.5 times as fast. With two rows 4 KB apart, one's loads wait for the other's
-// stores, and it is up to four times as slow. Returns whether it called write(slice, strip).
-template <LastStrip kLast, class Io, class Write>
-NORMOPS_INLINE bool stream_row_by_row(const Tile tile, const Io& io, const Write& write) {
-  if constexpr (Io::kStoresPerLine == 2 && sizeof(*io.result) > 2) {
-    if (io.streams && tile.stride % kWidth<typename Io::V> == 0) {
-      for_each_column_slice<typename Io::V, kLast, 1>(tile, write);
-      return true;
-    }
-  }
-  return false;
 }
 
 }  // namespace normops::cpu::NORMOPS_ISA

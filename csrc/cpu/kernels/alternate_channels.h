@@ -1,0 +1,57 @@
+// Writing bfloat16 with channels last as even and odd channels (see simd/alternate.h), which takes
+// up to a quarter less time.
+#pragma once
+
+#include <new>
+
+#include "cpu/walk/buffers.h"
+
+namespace normops::cpu::NORMOPS_ISA {
+
+// The channels in the lanes of an AlternatePosition.
+template <class V>
+struct AlternateChannels {
+  int64_t first;
+  bool odd;
+
+  NORMOPS_INLINE V read(const ScalarOf<V>* per_channel) const {
+    const V lower = load(per_channel + first);
+    const V upper = load(per_channel + first + kWidth<V>);
+    return odd ? unzip<1>(lower, upper) : unzip<0>(lower, upper);
+  }
+};
+
+// The parameters are sorted into a table first. That needs enough pixels to pay for it, and few
+// enough channels to stay near the L1 cache.
+template <class V>
+bool should_alternate_channels(const Tile& tile) {
+  constexpr int64_t kLeastPixels = 32;
+  constexpr int64_t kMostChannels = 2048;
+  return tile.columns % (2 * kWidth<V>) == 0 && tile.columns <= kMostChannels &&
+         tile.rows >= kLeastPixels;
+}
+
+// value_for(channels) gives the function of a position.
+template <class Io, class ValueFor>
+NORMOPS_INLINE void write_alternate_channels(const Tile tile, const Io& io,
+                                             const ValueFor& value_for) {
+  using V = typename Io::V;
+  using BothVectors = Vector<uint16_t, 2 * kWidth<V>>;
+  using Value = decltype(value_for(AlternateChannels<V>{}));
+  const int64_t vectors = tile.columns / kWidth<V>;
+  const Scratch scratch(vectors * sizeof(Value));
+  auto* table = scratch.as<Value>();
+  for (int64_t i = 0; i < vectors; ++i) {
+    new (table + i) Value(value_for(AlternateChannels<V>{i / 2 * 2 * kWidth<V>, i % 2 != 0}));
+  }
+  const auto write = [&](const auto& slice, int64_t strip) NORMOPS_BODY {
+    const std::array values{table[2 * strip], table[2 * strip + 1]};
+    slice.for_each_run([&](const auto& run) NORMOPS_BODY {
+      io.write_alternate_rows(
+          run, tile.stride, [&](AlternatePosition at) NORMOPS_BODY { return values[at.odd](at); });
+    });
+  };
+  for_each_column_slice<BothVectors, kCrowdedRows>(tile, write);
+}
+
+}  // namespace normops::cpu::NORMOPS_ISA
