@@ -102,7 +102,15 @@ class GroupSlices {
     // the L1 cache.
     if constexpr (kIsCheap && sizeof(T) > 2) {
       if (tile.stride >= 8 * kWidth<V> && tile.stride <= 64 * kWidth<V>) {
-        return for_each_column<kCopiedRows>(tile, visit);
+        const auto copy = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+          auto value = value_for(channels);  // if const, GCC copies it through memory
+          write_slice(slice, io, [&](Position at) NORMOPS_BODY {
+            // With AVX2, inputs beyond the cache went row by row. Prefetching the others costs 7%.
+            at.next.wanted = sizeof(V) != kCacheLine / 2;
+            return value(at);
+          });
+        };
+        return for_each_column<kCopiedRows>(tile, copy);
       }
     }
     for_each_interleaved<kPairedRows<kActivation>>(chunk, visit, tile.last);
