@@ -129,9 +129,13 @@ def threads(count):
         torch.set_num_threads(previous)
 
 
-def largest_allocation(call):
+def allocations(call):
     """In bytes, from PyTorch's CPU allocator."""
     with threads(1), torch.profiler.profile(profile_memory=True) as profile:
         call()
     events = profile.profiler.kineto_results.events()
-    return max(event.nbytes() for event in events if event.name() == "[memory]")
+    return [event.nbytes() for event in events if event.name() == "[memory]" and event.nbytes() > 0]
+
+
+def largest_allocation(call):
+    return max(allocations(call))

@@ -1,6 +1,7 @@
 """The same bits at every thread count and alignment, and alone or in a batch."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -38,24 +39,27 @@ def test_threads_alignment_and_batch(name, shape):
 @pytest.mark.parametrize("name", ["log_softmax", "l2_normalize", "group_norm"])
 def test_columns_have_the_same_bits_at_any_distance_from_the_result(name, width, dtype):
     """Rows a multiple of 4 KB apart are written one by one if the result lies likewise."""
-    values, grad = torch.randn(2, 1, 21, width, dtype=dtype)
+    values = torch.randn(2, 1, 21, width, dtype=dtype)
     dim = 2 if name == "group_norm" else 1  # whose columns are channels
-    results = []
-    for offset in range(0, 4096 // dtype.itemsize, 128 // dtype.itemsize):
-        x = torch.empty(offset + values.numel(), dtype=dtype)[offset:].view_as(values).copy_(values)
-        results.append(with_gradients(SAMPLEWISE[name], [x.movedim(1, dim)], grad.movedim(1, dim)))
+    page = 4096 // dtype.itemsize
+    buffer, results, distances = torch.empty(page + values.numel(), dtype=dtype), [], set()
+    for offset in random.Random(0).choices(range(0, page, page // 64), k=200):
+        x, grad = buffer[offset : offset + values.numel()].view_as(values).copy_(values)
+        ours = with_gradients(SAMPLEWISE[name], [x.movedim(1, dim)], grad.movedim(1, dim))
+        results.append(ours)
+        distances.add((ours[0].data_ptr() - x.data_ptr() + 256) % 4096)
+    assert {distance <= 512 for distance in distances} == {True, False}
     for result in results[1:]:
         assert_same_bits(result, results[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_long_softmax_has_the_same_bits_kept_or_recomputed(dtype):
-    """One row's exponentials fit the scratch, but one for each thread do not."""
+    """One row is small enough to keep its exponentials in scratch, but two are not."""
     rows = torch.randn(2, 150_001, dtype=dtype)
     rows[1, 4096:9000] = -math.inf
-    with threads(2):
-        together = ops.softmax(rows, [1])
-    assert_same_bits(together, torch.cat([ops.softmax(row, [1]) for row in rows.split(1)]))
+    alone = [ops.softmax(row, [1]) for row in rows.split(1)]
+    assert_same_bits(ops.softmax(rows, [1]), torch.cat(alone))
 
 
 @pytest.mark.parametrize("length", [18, 32, 66, 132, 258, 600])

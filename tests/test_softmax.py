@@ -3,7 +3,16 @@ import math
 import pytest
 import torch
 from checks import check_softmax
-from support import GEOMETRIES, WALKS, largest_allocation, ops, result_strides, shape_id, views_like
+from support import (
+    GEOMETRIES,
+    WALKS,
+    allocations,
+    largest_allocation,
+    ops,
+    result_strides,
+    shape_id,
+    views_like,
+)
 
 from torch_normops import nn
 
@@ -130,6 +139,13 @@ def test_makes_no_copy_of_permuted_or_16_bit_input(name):
         getattr(ops, name)(x, [1, 2], torch.float32)
     assert [event.name for event in profile.events()] == [f"normops::{name}"]
     assert largest_allocation(lambda: getattr(ops, name)(x, [1, 2])) == x.nbytes
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("rows", [3, 49, 50])
+def test_long_16_bit_rows_take_little_scratch(name, rows):
+    x = torch.randn(rows, 100_000).bfloat16()
+    assert x.nbytes <= sum(allocations(lambda: getattr(ops, name)(x, [1]))) <= 1.05 * x.nbytes
 
 
 def test_the_module_takes_a_tuple_of_dims(name):

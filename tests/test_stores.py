@@ -47,6 +47,7 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
         ("softmax", (64,), torch.clone),
         ("softmax", (77,), torch.clone),
         ("softmax", (197,), torch.clone),
+        ("softmax", (8224,), torch.clone),
         ("softmax", (50257,), torch.clone),
         ("softmax", (100, 1000), torch.clone),
         ("log_softmax", (101,), torch.clone),

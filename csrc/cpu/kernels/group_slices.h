@@ -105,7 +105,7 @@ class GroupSlices {
         const auto copy = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
           auto value = value_for(channels);  // if const, GCC copies it through memory
           write_slice(slice, io, [&](Position at) NORMOPS_BODY {
-            // With AVX2, inputs beyond the cache went row by row. Prefetching the others costs 7%.
+            // With AVX2, prefetching the inputs costs 7% in cache, and gains little beyond it.
             at.next.wanted = sizeof(V) != kCacheLine / 2;
             return value(at);
           });

@@ -54,10 +54,11 @@ template <class Io, class Rows>
 bool should_keep_rows(const Rows& rows, const Io& io) {
   const int64_t length = rows.row_elements();
   if constexpr (sizeof(*io.result) == 2) {
-    // In 1 MB of scratch, or in that much for each thread while it is within 5% of the input.
+    // In up to 1 MB of scratch for each thread. Unless the input is small, it must stay within 4%.
     constexpr int64_t kMostValues = 1 << 18;
+    const int64_t elements = rows.geometry.elements();
     const int64_t values = length * units_at_once(rows.workload(0));
-    return length <= kMostValues && values <= larger(kMostValues, rows.geometry.elements() / 40);
+    return elements <= kMostValues || (length <= kMostValues && values <= elements / 50);
   } else {
     // They must not go out to memory. Nor can they stream, which costs more than AVX-512's
     // exponential does.

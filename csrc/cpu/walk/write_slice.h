@@ -12,8 +12,8 @@ inline constexpr int64_t kResultAhead = 2048;
 template <class V>
 inline constexpr int64_t kLeastAligned = 64 * kWidth<V>;
 
-// Vectors that are streamed together. A load waits for an earlier store that lies a multiple of 4
-// KB away, as one allocation after another often does. With a wait in every step, softmax took
+// Vectors that are streamed together. A load waits for an earlier store that lies a multiple of
+// 4 KB away, as one allocation after another often does. With a wait in every step, softmax took
 // three times as long, and with one in every four, GroupNorm up to twice.
 inline constexpr int kStreamedSteps = 8;
 
@@ -25,7 +25,8 @@ NORMOPS_INLINE void write_slice(const Slice& slice, const Io& io, const Value& v
 
 template <class V, class Io, class Value>
 NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Value& value) {
-  // A pair of vectors is often a cache line, and one that is part streamed and part stored is slow.
+  // Alternate elements stream a pair of vectors at once, which must be aligned. Otherwise a pair is
+  // often a cache line, and one that is part streamed and part stored is slow.
   constexpr int64_t kElementBytes = sizeof(*io.result);
   constexpr int64_t kAligned = std::min(int64_t{2} * kWidth<V>, kCacheLine / kElementBytes);
   const int skew = elements_past_multiple<kAligned * kElementBytes>(io.result + slice.offset);
