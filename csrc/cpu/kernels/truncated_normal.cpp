@@ -30,6 +30,14 @@ class GroupBatch {
                                     farthest(drawn) > Stream<S>::kBound - Stream<S>::kDoubt);
     });
 
+    // Gathered well before `complete` loads them as vectors, which would wait for these stores.
+    alignas(V) S first_blocks[kMostGroups * kGroupSize];
+    for (int index = 0; index < divide_up(short_count, kWidth<V>) * kWidth<V>; ++index) {
+      std::memcpy(first_blocks + index * kGroupSize,
+                  values_ + short_groups_[smaller(index, short_count - 1)] * kGroupSize,
+                  sizeof(Candidates<S>));
+    }
+
     const auto short_numbers_from = [&](int index) NORMOPS_BODY {
       Bits numbers;
       std::memcpy(&numbers, short_groups_ + index, sizeof numbers);
@@ -44,7 +52,7 @@ class GroupBatch {
          });
     for (int index = 0; index < short_count; index += kWidth<V>) {
       complete(short_groups_ + index, lanes_for<V>(short_count - index),
-               second_blocks[index / kWidth<V>]);
+               first_blocks + index * kGroupSize, second_blocks[index / kWidth<V>]);
     }
   }
 
@@ -94,15 +102,12 @@ class GroupBatch {
     }
   }
 
-  // Fills up `count` groups from their first two blocks.
-  void complete(const BitsOf<S>* groups, int count, const Candidates<V>& second_block) {
+  // Fills up `count` groups from their first two blocks. `by_group` holds the first, and is reused.
+  void complete(const BitsOf<S>* groups, int count, S* by_group,
+                const Candidates<V>& second_block) {
     Candidates<V> first_block;
-    S by_group[kGroupSize * kWidth<V>];
-    for (int lane = 0; lane < kWidth<V>; ++lane) {
-      std::memcpy(by_group + lane * kGroupSize,
-                  values_ + groups[smaller(lane, count - 1)] * kGroupSize, sizeof(Candidates<S>));
-    }
-    std::memcpy(&first_block, by_group, sizeof first_block);
+    unrolled<kGroupSize>(
+        [&](int i) NORMOPS_BODY { first_block.value[i] = load(by_group + i * kWidth<V>); });
     deinterleave(first_block.value);
 
     Candidates<V> kept{};

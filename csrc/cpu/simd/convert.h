@@ -51,6 +51,12 @@ NORMOPS_INLINE Shorts narrow_float16(Floats x) {
 #endif
 }
 
+// The upper halves are x rounded to bfloat16, unless it is NaN.
+NORMOPS_INLINE Words with_rounding_carry(Floats x) {
+  const Words bits = to_bits(x);
+  return bits + 0x7FFF + ((bits >> 16) & 1);
+}
+
 #ifdef __AVX2__
 using Halves = Vector<uint16_t>;
 
@@ -95,9 +101,7 @@ NORMOPS_INLINE std::array<Shorts, 2> narrow_bfloat16(Floats x, Floats y) {
 NORMOPS_INLINE Shorts narrow_bfloat16(Floats x) { return narrow_bfloat16(x, x)[0]; }
 #else
 NORMOPS_INLINE Shorts narrow_bfloat16(Floats x) {
-  const Words bits = to_bits(x);
-  const Words rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-  return pack(x == x ? rounded : Words{} + 0x7FC0);
+  return pack(x == x ? with_rounding_carry(x) >> 16 : Words{} + 0x7FC0);
 }
 #endif
 
@@ -228,7 +232,11 @@ NORMOPS_INLINE V from_doubles(const std::array<Doubles, kParts>& parts) {
 
 template <class T>
 NORMOPS_INLINE VectorFor<T> round_to(VectorFor<T> x) {
-  return widen<T>(narrow<T>(x));
+  if constexpr (std::is_same_v<T, BFloat16>) {  // in place, which is quicker than packing
+    return x == x ? reinterpret<Floats>(with_rounding_carry(x) & 0xFFFF0000U) : x;
+  } else {
+    return widen<T>(narrow<T>(x));
+  }
 }
 
 }  // namespace normops::cpu::NORMOPS_ISA
