@@ -106,7 +106,7 @@ class GroupSlices {
           auto value = value_for(channels);  // if const, GCC copies it through memory
           write_slice(slice, io, [&](Position at) NORMOPS_BODY {
             // With AVX2, prefetching the inputs costs 7% in cache, and gains little beyond it.
-            at.next.wanted = sizeof(V) != kCacheLine / 2;
+            at.next.wanted = !kIsHalfLine<V>;
             return value(at);
           });
         };

@@ -5,14 +5,21 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
+template <class V>
+inline constexpr bool kIsHalfLine = sizeof(V) == kCacheLine / 2;
+
+template <class V>
+NORMOPS_INLINE bool fits_a_streamed_run(const Tile& tile) {
+  return tile.columns >= kStreamedSteps * kWidth<V>;
+}
+
 // Half-line vectors can stream columns only in rows, which makes a pass that is bound by memory up
 // to 1.5 times as fast.
 template <class Io>
 NORMOPS_INLINE bool streams_row_by_row(const Tile& tile, const Io& io) {
   using V = typename Io::V;
-  return sizeof(V) == kCacheLine / 2 && !Io::kStreamsPoorly && io.streams &&
-         tile.columns >= kStreamedSteps * kWidth<V> && tile.stride % kWidth<V> == 0 &&
-         lanes_past_alignment(io.result) == 0;
+  return kIsHalfLine<V> && !Io::kStreamsPoorly && io.streams && fits_a_streamed_run<V>(tile) &&
+         tile.stride % kWidth<V> == 0 && lanes_past_alignment(io.result) == 0;
 }
 
 // Whether one row's loads would wait for another's stores, as kStreamedSteps explains. A band then
@@ -26,7 +33,7 @@ bool rows_collide(const Tile& tile, const Io& io) {
     const auto apart = reinterpret_cast<uintptr_t>(io.result) - reinterpret_cast<uintptr_t>(input);
     return input != nullptr && input != io.result && is_near_multiple(apart, 4 * kCacheLine);
   };
-  return tile.columns >= kStreamedSteps * kWidth<typename Io::V> &&
+  return fits_a_streamed_run<typename Io::V>(tile) &&
          is_near_multiple(tile.stride * sizeof(*io.result), kCacheLine) &&
          (is_near_result(io.source) || is_near_result(io.grad));
 }
@@ -34,8 +41,7 @@ bool rows_collide(const Tile& tile, const Io& io) {
 // For a pass that does little but read the inputs and write the result. It is measured with AVX2.
 template <class Io>
 NORMOPS_INLINE bool should_write_row_by_row(const Tile& tile, const Io& io) {
-  return sizeof(typename Io::V) == kCacheLine / 2 &&
-         (streams_row_by_row(tile, io) || rows_collide(tile, io));
+  return kIsHalfLine<typename Io::V> && (streams_row_by_row(tile, io) || rows_collide(tile, io));
 }
 
 // Writes value(row, strip, position) all over a tile.
