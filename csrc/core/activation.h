@@ -13,10 +13,20 @@ struct Gate {
   V value, slope;
 };
 
-// For float32 vectors, whose speed the exponential sets. What it costs is in the far tail: there
+// For float32, whose speed the exponential sets. What it costs is in the far tail: there
 // the relative error is 1e-7 |z|, which is what rounding z itself does.
 template <class V>
-inline constexpr bool kHasQuickSigmoid = kIsFloat32<V> && !std::is_floating_point_v<V>;
+inline constexpr bool kHasQuickSigmoid = kIsFloat32<V>;
+
+// For a denominator of at least 1. A GPU's exact float32 division is a routine with a branch.
+template <class V>
+NORMOPS_INLINE V gate_quotient(V numerator, V denominator) {
+  if constexpr (std::is_same_v<V, float>) {
+    return numerator * rough_reciprocal(denominator);
+  } else {
+    return numerator / denominator;
+  }
+}
 
 template <class V>
 NORMOPS_INLINE V reciprocal_sigmoid(V z) {
@@ -27,7 +37,7 @@ template <class V>
 NORMOPS_INLINE Gate<V> sigmoid_gate(V z) {
   const V one = splat<V>(1);
   if constexpr (kHasQuickSigmoid<V>) {
-    const V value = one / reciprocal_sigmoid(z);
+    const V value = gate_quotient(one, reciprocal_sigmoid(z));
     return {value, multiply_add(-value, value, value)};
   } else {
     const V decay = exp_nonpositive(-magnitude(z));
@@ -45,7 +55,7 @@ NORMOPS_INLINE Gate<V> normal_gate(V z) {
   const V density = bell * splat<V>(0.3989422804014327);
   if constexpr (kIsFloat32<V>) {
     // The tail over the bell is smooth in t: a minimax fit, within 3e-7 relative until underflow.
-    const V t = one / multiply_add(magnitude(z), splat<V>(0.3125), one);
+    const V t = gate_quotient(one, multiply_add(magnitude(z), splat<V>(0.3125), one));
     const V tail = bell * t *
                    polynomial(t, 0.124662347, 0.124903284, 0.109672777, 0.105400845, -0.00452109985,
                               0.140355781, -0.135801852, 0.0353280045);
@@ -80,7 +90,7 @@ NORMOPS_INLINE V activate(V z) {
   if constexpr (kActivation == Activation::None) {
     return z;
   } else if constexpr (kActivation == Activation::Silu && kHasQuickSigmoid<V>) {
-    return z / reciprocal_sigmoid(z);
+    return gate_quotient(z, reciprocal_sigmoid(z));
   } else {
     return z * gate<kActivation>(z).value;
   }

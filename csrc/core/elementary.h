@@ -5,7 +5,7 @@
 // their float32 arithmetic changes what users draw from a stored key.
 #pragma once
 
-#include "core/lanes.h"
+#include "core/gpu_arithmetic.h"
 
 namespace normops {
 
@@ -90,6 +90,13 @@ NORMOPS_INLINE V exp_nonpositive(V x) {
   }
 }
 
+// The same in three instructions of a GPU for eight, but off by a further 1e-7 |x| of itself, which
+// a 16-bit result hides. The square brings back gradual underflow.
+NORMOPS_INLINE float rough_exp_nonpositive(float x) {
+  const float root = rough_exp2(x * 0.7213475204444817F);
+  return root * root;
+}
+
 // 2^t within 3 ulp, for a float32 vector that the CPU can scale. Exactly 1 at 0.
 template <class V>
 NORMOPS_INLINE V native_exp2(V t) {
@@ -102,17 +109,21 @@ NORMOPS_INLINE V native_exp2(V t) {
 // a further 1e-7 |x| of itself, which saves an instruction. Exactly 1 at 0; keeps NaN.
 template <class V>
 NORMOPS_INLINE V exp_term(V x) {
-  if constexpr (kIsFloat32<V> && Lanes<V>::kNativeScale) {
+  if constexpr (std::is_same_v<V, float>) {
+    return rough_exp2(x * 1.4426950408889634F);
+  } else if constexpr (kIsFloat32<V> && Lanes<V>::kNativeScale) {
     return native_exp2(larger(splat<V>(-126), x * splat<V>(1.4426950408889634)));
   } else {
     return exp_nonpositive(x);
   }
 }
 
-// 1 + 2^t for a float32 vector, within 3 ulp (8 in quarters) up to 2^127, and infinite by 2^128.
+// 1 + 2^t in float32, within 3 ulp (8 in quarters) up to 2^127, and infinite by 2^128.
 template <class V>
 NORMOPS_INLINE V one_plus_exp2(V t) {
-  if constexpr (Lanes<V>::kNativeScale) {
+  if constexpr (std::is_same_v<V, float>) {
+    return rough_exp2(t) + 1;
+  } else if constexpr (Lanes<V>::kNativeScale) {
     return native_exp2(t) + 1;
   } else {
     const V bounded = smaller(splat<V>(128), larger(splat<V>(-125), t));  // 2^128 encodes as inf

@@ -77,7 +77,7 @@ struct ExtremaArgs {
   DType dtype;
   const void* input;
   int end_count;
-  ExtremeResult ends[2];
+  ExtremeResult ends[2];  // of two, the minimum is the first
 };
 
 struct TruncatedNormalArgs {

@@ -75,6 +75,18 @@ NORMOPS_INLINE S precise_candidate(const PhiloxBlock<S>& block, int position) {
   return static_cast<S>(position % 2 == 0 ? std::sin(angle) : std::cos(angle)) * radius;
 }
 
+// The block's candidates, each on the side of the bound where TensorFlow has it.
+template <class S>
+NORMOPS_INLINE Candidates<S> settled_candidates(const PhiloxBlock<S>& block) {
+  Candidates<S> drawn = candidates(block);
+  for (int i = 0; i < Stream<S>::kGroupSize; ++i) {
+    if (distance_to_bound(drawn.value[i]) < Stream<S>::kDoubt) {
+      drawn.value[i] = precise_candidate(block, i);
+    }
+  }
+  return drawn;
+}
+
 // Appends `value` to the group if it is within the bound and there is room. No slot is chosen by
 // a variable index, which neither vector lanes nor GPU registers allow.
 template <class V>
@@ -88,15 +100,10 @@ NORMOPS_INLINE void offer(Candidates<V>& group, IndexOf<V>& filled, V value) {
 // The whole group whose first block is at `counter`. This is the definition of the stream.
 template <class S>
 NORMOPS_INLINE Candidates<S> draw_group(uint64_t key, Counter counter) {
-  constexpr int kSize = Stream<S>::kGroupSize;
   Candidates<S> group{};
   IndexOf<S> filled = 0;
-  for (uint32_t step = 0; filled < kSize; ++step) {
-    const PhiloxBlock<S> block = philox<S>(key, counter, step);
-    const Candidates<S> drawn = candidates(block);
-    for (int i = 0; i < kSize; ++i) {
-      const bool doubtful = distance_to_bound(drawn.value[i]) < Stream<S>::kDoubt;
-      const S value = doubtful ? precise_candidate(block, i) : drawn.value[i];
+  for (uint32_t step = 0; filled < Stream<S>::kGroupSize; ++step) {
+    for (const S value : settled_candidates(philox<S>(key, counter, step)).value) {
       offer(group, filled, value);
     }
   }

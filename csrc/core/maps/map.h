@@ -47,6 +47,8 @@ NORMOPS_KERNEL_CODE Staged<First, Second> staged(const First& compute, const Sec
 struct MapOp {
   static constexpr bool kMaps = true;
   static constexpr bool kReadsGrad = false;
+  // A line may be padded with this, in the source and the gradient, and fold to the same state.
+  static constexpr float kPadding = 0;
   // Set by an op whose `fold` is bound by arithmetic. Each step of that must begin with
   // io.begin_slow_step(at), where the backend may prefetch, or write the line before.
   static constexpr bool kFoldsSlowly = false;

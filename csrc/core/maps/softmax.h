@@ -10,6 +10,7 @@ namespace normops {
 // Both softmaxes first find the maximum. NaN need not survive that: it reaches the sum through exp.
 struct ShiftedByMaximum : MapOp {
   static constexpr bool kFoldsSlowly = true;
+  static constexpr float kPadding = -INFINITY;
 
   template <class Slice, class Io, class V = typename Io::V>
   static NORMOPS_KERNEL_CODE V survey(const Slice& slice, const Io& io) {
@@ -19,13 +20,21 @@ struct ShiftedByMaximum : MapOp {
   }
 };
 
-template <class V>
+template <class V, bool kRough = false>
 struct Softmax : ShiftedByMaximum {
   static constexpr bool kHasShortcut = true;
   using State = ExpSum<V>;
   struct Factors {
     V maximum, scale;
   };
+
+  static NORMOPS_KERNEL_CODE V power_of(V gap) {
+    if constexpr (kRough) {
+      return rough_exp_nonpositive(gap);
+    } else {
+      return exp_nonpositive(gap);
+    }
+  }
 
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE State fold(const Slice& slice, const Io& io) const {
@@ -46,7 +55,7 @@ struct Softmax : ShiftedByMaximum {
 
   template <class Io, class Position>
   NORMOPS_KERNEL_CODE V apply(Factors factors, const Io& io, Position at) const {
-    return exp_nonpositive(io.source_at(at) - factors.maximum) * factors.scale;
+    return power_of(io.source_at(at) - factors.maximum) * factors.scale;
   }
 
   // The shortcut keeps the exponentials instead of taking them twice.
@@ -83,7 +92,7 @@ struct Softmax : ShiftedByMaximum {
                                           const Keep& put) {
     const auto compute = [&](auto at) NORMOPS_BODY {
       io.begin_slow_step(at);
-      return exp_nonpositive(io.source_at(at) - of_line(shift, at));
+      return power_of(io.source_at(at) - of_line(shift, at));
     };
     const auto absorb = [&](Sum<V> sum, auto at, V power) NORMOPS_BODY {
       put(at, power);
@@ -118,7 +127,7 @@ struct LogSoftmax : ShiftedByMaximum {
       return SumPair<V>{sums.first + power, add_unless(gap == 0, sums.second, power)};
     };
     const auto [all, others] = slice.reduce(SumPair<V>{}, absorb);
-    // Exact while the sums' errors stay below 1/2: up to 2^15 terms, with 64 in each chain.
+    // Exact while the sums' errors stay below 1/2: up to 2^16 terms, with 64 in each chain.
     const V maxima = (all - others + Format<V>::kRounder) - Format<V>::kRounder;
     return {maximum, (maxima - 1) + others};
   }

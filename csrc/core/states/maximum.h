@@ -1,7 +1,7 @@
 // The states of the extrema. A minimum is the maximum of the negated values, negated again.
 #pragma once
 
-#include "core/lanes.h"
+#include "core/gpu_arithmetic.h"
 
 namespace normops {
 
@@ -15,7 +15,7 @@ struct Peak {
 
 template <class V>
 NORMOPS_INLINE Peak<V> merge(Peak<V> a, Peak<V> b) {
-  return {larger(a.value, b.value)};
+  return {larger_or_either(a.value, b.value)};
 }
 
 // `if_so` where `later` displaces `earlier`: NaN beats every number, and ties keep the earlier.
