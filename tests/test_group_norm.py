@@ -138,6 +138,12 @@ def test_activation_gradient_over_several_chunks(case, layout, dtype, device):
     check_group_norm(x, groups, *parameters(shape[1], dtype), activation="silu")
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_group_that_a_gpu_must_read_twice_for_its_gradient(activation, dtype, device):
+    x = torch.randn(1, 140, 130).to(dtype)
+    check_group_norm(x, 1, *parameters(140, dtype), activation=activation)
+
+
 @pytest.mark.parametrize(
     ("narrow", "size", "weight"),
     [(torch.float16, 2.0**-22, 2.0**14), (torch.bfloat16, 1e-20, 1.0), (torch.bfloat16, 1e20, 1.0)],

@@ -1,25 +1,16 @@
-// The one way to start a kernel, and the only file that the host emulation replaces.
+// The one way to start a kernel. The host emulation replaces this file.
 //
 // A kernel is a struct of its arguments, with a `run()`, and launch bounds `kMostThreads` and
 // `kLeastBlocks`. All of its shared memory is dynamic, so that the launch states the whole of it.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <stdexcept>
 
+#include "cuda/hardware.cuh"
 #include "cuda/plan.h"
 #include "cuda/runtime.h"
 
-#define NORMOPS_UNROLL _Pragma("unroll")
-
 namespace normops::cuda {
-
-__device__ __forceinline__ unsigned char* shared_memory() {
-  extern __shared__ __align__(16) unsigned char bytes[];
-  return bytes;
-}
 
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kMostThreads, Kernel::kLeastBlocks)

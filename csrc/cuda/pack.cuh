@@ -107,6 +107,41 @@ struct Source {
   }
 };
 
+// Whether the pack that starts at element `first` lies within [0, count).
+template <int kSize>
+NORMOPS_KERNEL_CODE bool is_inside(int first, int count) {
+  return first >= 0 && first <= count - kSize;
+}
+
+// Which elements do, of a pack that has at least one there.
+struct Coverage {
+  unsigned bits;
+
+  NORMOPS_KERNEL_CODE bool has(int i) const { return (bits & 1U << i) != 0; }
+};
+
+template <int kSize>
+NORMOPS_KERNEL_CODE Coverage coverage(int first, int count) {
+  return {(1U << smaller(count - first, kSize)) - (1U << larger(-first, 0))};
+}
+
+// Replaces those elements by what `map` makes of them.
+template <class S, int kSize, class Map>
+NORMOPS_KERNEL_CODE void map_inside(S (&values)[kSize], int first, int count, const Map& map) {
+  if (is_inside<kSize>(first, count)) {
+    NORMOPS_UNROLL
+    for (S& value : values) {
+      value = map(value);
+    }
+    return;
+  }
+  const Coverage inside = coverage<kSize>(first, count);
+  NORMOPS_UNROLL
+  for (int i = 0; i < kSize; ++i) {
+    values[i] = inside.has(i) ? map(values[i]) : values[i];
+  }
+}
+
 // kSize elements: one quad, or two where another buffer of the op has elements half as wide.
 template <class T, int kSize>
 struct Pack {
@@ -157,20 +192,31 @@ struct Pack {
     }
   }
 
+  NORMOPS_KERNEL_CODE Pack padded(Coverage inside, T padding) const {
+    T elements[kSize];
+    NORMOPS_UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      elements[i] = inside.has(i) ? (*this)[i] : padding;
+    }
+    return reinterpret<Pack>(elements);
+  }
+
   // Stores the pack at element `first` of a run, leaving out what lies outside [0, count).
   // `first` must fall on a quad.
   NORMOPS_KERNEL_CODE void store(T* run, int first, int count) const {
-    if (first >= 0 && first + kSize <= count) {
+    T* to = run + first;
+    if (is_inside<kSize>(first, count)) {
       NORMOPS_UNROLL
       for (int i = 0; i < kQuads; ++i) {
-        __stwb(reinterpret_cast<uint4*>(run + first) + i, as_vector(quad[i]));
+        __stwb(reinterpret_cast<uint4*>(to) + i, as_vector(quad[i]));
       }
       return;
     }
+    const Coverage inside = coverage<kSize>(first, count);
     NORMOPS_UNROLL
     for (int i = 0; i < kSize; ++i) {
-      if (first + i >= 0 && first + i < count) {
-        run[first + i] = (*this)[i];
+      if (inside.has(i)) {
+        to[i] = (*this)[i];
       }
     }
   }

@@ -15,42 +15,93 @@ int power_of_two_from(int64_t least, int most) {
   return power;
 }
 
-size_t team_shared_bytes(int team, int threads) {
-  return team > kWarp ? threads / kWarp * kLargestState : 0;
-}
-
 // How many elements before the start of a run its first pack may begin.
 int slack(int64_t run_stride, const Footprint& footprint) {
   return footprint.skew == 0 && run_stride % footprint.pack == 0 ? 0 : footprint.pack - 1;
 }
 
+int64_t row_packs(const Geometry& geometry, const Footprint& footprint) {
+  return divide_up(geometry.reduced + slack(geometry.reduced, footprint), footprint.pack);
+}
+
+// The packs that a thread should take: all that it can, unless that leaves the card half empty.
+int packs_per_thread(const Geometry& geometry, const Footprint& footprint, const Card& card) {
+  const int64_t packs = geometry.outer * row_packs(geometry, footprint);
+  const int64_t share = divide_up(packs, int64_t{card.multiprocessors} * T::kEnoughThreads);
+  return static_cast<int>(
+      std::min<int64_t>(std::max<int64_t>(share, T::kLeastPacks), footprint.thread_packs));
+}
+
+int team_of_at_least(int64_t threads) {
+  return threads <= kWarp ? power_of_two_from(threads, kWarp)
+                          : static_cast<int>(divide_up(threads, kWarp) * kWarp);
+}
+
+RowPlan plan_split_rows(const Geometry& geometry, const Footprint& footprint, int depth) {
+  const int packs = kBlockThreads * depth - (slack(geometry.reduced, footprint) == 0 ? 0 : 1);
+  const int chunk_rows = packs * footprint.pack;
+  const int64_t chunks = divide_up(geometry.reduced, chunk_rows);
+  return {{Regime::SplitRows, geometry.outer * chunks, kBlockThreads, kRowSharedBytes},
+          kBlockThreads,
+          chunk_rows,
+          chunks};
+}
+
 }  // namespace
 
-RowPlan plan_rows(const Geometry& geometry, const Footprint& footprint) {
-  const int spare = slack(geometry.reduced, footprint);
-  const int64_t packs = divide_up(geometry.reduced + spare, footprint.pack);
-  const int chunk_packs = kBlockThreads * footprint.thread_packs;
-  if (packs > footprint.most_team * footprint.thread_packs ||
-      (geometry.outer < T::kFewRows && packs >= T::kLeastChunks * chunk_packs)) {
-    const int chunk_rows = (chunk_packs - (spare == 0 ? 0 : 1)) * footprint.pack;
-    const int64_t chunks = divide_up(geometry.reduced, chunk_rows);
-    return {{Regime::SplitRows, geometry.outer * chunks, kBlockThreads,
-             team_shared_bytes(kBlockThreads, kBlockThreads)},
-            kBlockThreads,
-            chunk_rows,
-            chunks};
+bool suits_rows(const Geometry& geometry, const Footprint& footprint) {
+  const int least = slack(geometry.reduced, footprint) == 0 ? 0 : T::kLeastRaggedBytes;
+  return geometry.inner == 1 && geometry.reduced * footprint.source_bytes >= least;
+}
+
+RowPlan plan_rows(const Geometry& geometry, const Footprint& footprint, const Card& card) {
+  const int64_t packs = row_packs(geometry, footprint);
+  const int depth = packs_per_thread(geometry, footprint, card);
+  const int64_t wanted = divide_up(packs, depth);
+  if (wanted <= kWarp) {
+    const int team = std::max(power_of_two_from(divide_up(packs, T::kLeastPacks), T::kLineTeam),
+                              team_of_at_least(wanted));
+    return {{team < kWarp ? Regime::PartialWarpRows : Regime::WarpRows,
+             divide_up(geometry.outer, T::kWarpRowsThreads / team), T::kWarpRowsThreads, 0},
+            team,
+            static_cast<int>(geometry.reduced),
+            1};
   }
 
-  const int team =
-      std::max(power_of_two_from(divide_up(packs, T::kShortRowPacks), kWarp),
-               power_of_two_from(divide_up(packs, footprint.thread_packs), kMostRowThreads));
-  const Regime within_warp = team < kWarp ? Regime::PartialWarpRows : Regime::WarpRows;
-  const int threads = team > kWarp ? team : T::kWarpRowsThreads;
-  return {{team > kWarp ? Regime::BlockRows : within_warp,
-           divide_up(geometry.outer, threads / team), threads, team_shared_bytes(team, threads)},
+  if (packs > footprint.most_team * footprint.thread_packs ||
+      (geometry.outer < T::kFewRows && packs >= T::kLeastSplitPacks)) {
+    return plan_split_rows(geometry, footprint, depth);
+  }
+  const int team = std::min(team_of_at_least(wanted), footprint.most_team);
+  return {{Regime::BlockRows, geometry.outer, team, kRowSharedBytes},
           team,
           static_cast<int>(geometry.reduced),
           1};
+}
+
+std::optional<RowPlan> plan_families(const Geometry& geometry, int64_t family_rows,
+                                     const Footprint& footprint, const Card& card) {
+  const int64_t packs = row_packs(geometry, footprint);
+  for (int depth = packs_per_thread(geometry, footprint, card); depth <= footprint.thread_packs;
+       ++depth) {
+    const int64_t least_team = divide_up(packs, depth);
+    if (least_team > kMostRowThreads) {
+      continue;
+    }
+    const int team = team_of_at_least(least_team);
+    const int64_t busy = family_rows * team;
+    if (2 * busy < kWarp) {
+      break;  // most of even the smallest block would be idle
+    }
+    if (busy <= kMostRowThreads) {
+      const auto threads = static_cast<int>(divide_up(busy, kWarp) * kWarp);
+      return RowPlan{{Regime::BlockRows, geometry.outer / family_rows, threads, kRowSharedBytes},
+                     team,
+                     static_cast<int>(geometry.reduced),
+                     1};
+    }
+  }
+  return std::nullopt;
 }
 
 ColumnPlan plan_columns(const Geometry& geometry, const Footprint& footprint) {
@@ -92,11 +143,17 @@ ColumnPlan plan_columns(const Geometry& geometry, const Footprint& footprint) {
           static_cast<int>(rows),
           static_cast<int>(columns),
           static_cast<int>(pitch),
+          static_cast<int>(divide_up(columns + slack(inner, footprint), pack)),
           static_cast<int>(capacity),
           static_cast<int>(lanes),
           static_cast<int>(team),
           chunks,
           strips};
+}
+
+int plan_draws(int64_t groups, const Card& card) {
+  const int64_t threads = int64_t{card.multiprocessors} * kMostRowThreads;
+  return static_cast<int>(std::min<int64_t>(divide_up(groups, threads), T::kMostDraws));
 }
 
 MergePlan plan_merge(int64_t lines, int64_t states_per_line) {
@@ -106,7 +163,7 @@ MergePlan plan_merge(int64_t lines, int64_t states_per_line) {
       power_of_two_from(states_per_line / segments / T::kStatesPerThread, kBlockThreads);
   const int threads = team > kWarp ? team : kBlockThreads;
   return {{segments == 1 ? Regime::Other : Regime::SplitMerge,
-           divide_up(lines * segments, threads / team), threads, team_shared_bytes(team, threads)},
+           divide_up(lines * segments, threads / team), threads, kRowSharedBytes},
           team,
           segments};
 }

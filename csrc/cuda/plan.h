@@ -1,7 +1,8 @@
-// How a reduction is spread over threads and blocks: pure functions of the geometry.
+// How a reduction is spread over threads and blocks: pure functions of the geometry and the card.
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "core/geometry.h"
 
@@ -11,18 +12,29 @@ inline constexpr int kWarp = 32;
 inline constexpr int kMostRowThreads = 1024;
 inline constexpr int kBlockThreads = 256;  // wherever the row does not decide
 inline constexpr int kLargestState = 32;   // bytes
+// What a block of rows has in shared memory: a state for each warp.
+inline constexpr int kRowSharedBytes = kMostRowThreads / kWarp * kLargestState;
+
+struct Card {
+  int multiprocessors;
+};
 
 // Every threshold. They are estimates for an H100, and have not been tuned on a card.
 struct Thresholds {
-  // A short row gets as many threads as leave each this many packs, so that a warp reads whole
-  // lines.
-  static constexpr int kShortRowPacks = 2;
+  // A small input is spread until each multiprocessor has this many threads, but no further than
+  // kLeastPacks to a thread.
+  static constexpr int kEnoughThreads = 512;
+  static constexpr int kLeastPacks = 2;
+  // A short row is given up to this many threads in any case, so that they read whole lines.
+  static constexpr int kLineTeam = 8;
   // Warps with a row each share a block of this size.
   static constexpr int kWarpRowsThreads = 128;
   // Fewer rows than this cannot fill the card, and are split if they have at least...
   static constexpr int64_t kFewRows = 128;
-  // ...this many chunks. A split costs two more launches and a second read.
-  static constexpr int64_t kLeastChunks = 2;
+  // ...this many packs. A split costs two more launches and a second read.
+  static constexpr int64_t kLeastSplitPacks = 4096;
+  // In a ragged row that is shorter than this, most packs are partial. Such rows go through a tile.
+  static constexpr int kLeastRaggedBytes = 128;
   // Shared memory for a tile: five or six blocks to a multiprocessor, and no opt-in.
   static constexpr int kTileBytes = 36 << 10;
   // Tiles shrink, down to kLeastTile elements, until there are this many.
@@ -36,6 +48,8 @@ struct Thresholds {
   // A line with more is merged in segments first, which spreads it over the card and keeps
   // float32 sums short.
   static constexpr int64_t kStatesPerBlock = 16 * kBlockThreads;
+  // Groups of random values for each thread. More even out the lanes' work, and need shared memory.
+  static constexpr int kMostDraws = 8;
 };
 
 enum class Regime : uint8_t {
@@ -57,9 +71,9 @@ struct Grid {
   size_t shared_bytes;
 };
 
-// 32 registers of data, counted as they are once converted: a block of 1024 threads has 64 each.
-NORMOPS_INLINE constexpr int thread_packs(int pack, int compute_bytes, int sources) {
-  return 32 * 4 / (pack * compute_bytes * sources);
+// 32 registers of data, of the 64 that a thread has in a block of 1024.
+NORMOPS_INLINE constexpr int thread_packs(int pack, int element_bytes, int sources) {
+  return 32 * 4 / (pack * element_bytes * sources);
 }
 
 // What a plan must know of an op and its buffers.
@@ -72,7 +86,7 @@ struct Footprint {
   int most_team;     // threads that may share a row
 };
 
-// A team is a power of two of consecutive threads that share a line.
+// A team is the consecutive threads that share a chunk: a power of two up to a warp, or a block.
 struct RowPlan {
   Grid grid;
   int team;
@@ -84,10 +98,11 @@ struct RowPlan {
 struct ColumnPlan {
   Grid grid;
   int samples, rows, columns;
-  int pitch;     // between the rows of a tile in shared memory
-  int capacity;  // elements in each of the tile's buffers
-  int lanes;     // lines in progress at once; thread t takes line t % lanes...
-  int team;      // ...with this many threads to a line
+  int pitch;      // between the rows of a tile in shared memory
+  int run_packs;  // the most that a row of the tile reaches into
+  int capacity;   // elements in each of the tile's buffers
+  int lanes;      // lines in progress at once; thread t takes line t % lanes...
+  int team;       // ...with this many threads to a line
   int64_t chunks, strips;
 };
 
@@ -97,8 +112,17 @@ struct MergePlan {
   int64_t segments;  // of each line; if more than one, their states need merging in turn
 };
 
-RowPlan plan_rows(const Geometry& geometry, const Footprint& footprint);  // for inner == 1
+// Whether the lines are walked as rows. If not, they are columns, even where `inner` is 1.
+bool suits_rows(const Geometry& geometry, const Footprint& footprint);
+
+RowPlan plan_rows(const Geometry& geometry, const Footprint& footprint, const Card& card);
+// For consecutive rows whose results depend on each other. Each such family has a block, and its
+// teams may be a few of the warps. Nothing if it does not fit in their registers.
+std::optional<RowPlan> plan_families(const Geometry& geometry, int64_t family_rows,
+                                     const Footprint& footprint, const Card& card);
 ColumnPlan plan_columns(const Geometry& geometry, const Footprint& footprint);
+// The groups of random values that each thread draws.
+int plan_draws(int64_t groups, const Card& card);
 MergePlan plan_merge(int64_t lines, int64_t states_per_line);
 
 }  // namespace normops::cuda

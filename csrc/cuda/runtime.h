@@ -5,11 +5,14 @@
 #include <cstdint>
 #include <memory>
 
+#include "cuda/plan.h"
+
 struct CUstream_st;
 
 namespace normops::cuda {
 
 CUstream_st* current_stream();
+Card current_card();
 
 // Throws if the last launch failed.
 void check_launch();

@@ -84,7 +84,9 @@ def test_data_moves_128_bits_at_a_time(kernels):
     for kernel, ptx in kernels:
         if "MergeKernel" in kernel.name:
             continue
-        if "TruncatedNormal" not in kernel.name:
+        if "ColumnKernel" in kernel.name:
+            assert re.search(r"cp\.async\S* .*, 16;", ptx), kernel.name
+        elif "TruncatedNormal" not in kernel.name:
             assert re.search(r"ld\.global(\.nc)?" + wide, ptx), kernel.name
         if "Extrema" not in kernel.name:
             assert re.search(r"st\.global(\.wb)?" + wide, ptx), kernel.name

@@ -4,7 +4,7 @@ OUT := build/emulated
 HERE := tests/emulator
 include tests/variants.mk
 
-# $(HERE) comes first, so that its cuda/launch.cuh is the one found.
+# $(HERE) comes first, so that its files in cuda/ are the ones found.
 FLAGS := $(COMMON_FLAGS) -O1 -g1 -fno-strict-aliasing -Wno-unknown-pragmas -I$(HERE) -Icsrc \
 	-isystem $(shell .ci/cuda-include)
 LINK_FLAGS := $(SANITIZE) -lboost_context

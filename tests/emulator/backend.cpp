@@ -1,4 +1,5 @@
 // Puts the emulated CUDA kernels where the CPU's would be.
+#include <cstdlib>
 #include <cstring>
 
 #include "cpu/dispatch.h"
@@ -10,6 +11,12 @@ namespace normops {
 const cpu::InstructionSet& cpu::instruction_set() {
   static const InstructionSet emulation{"emulated-cuda", &cuda::kKernels};
   return emulation;
+}
+
+// An H100, or so few multiprocessors that the tests' inputs fill every thread's registers.
+cuda::Card cuda::current_card() {
+  const char* name = std::getenv("NORMOPS_EMULATOR_CARD");
+  return {name != nullptr && std::strcmp(name, "small") == 0 ? 1 : 132};
 }
 
 // Poisoned, so that a partial state that was never written spoils the result.

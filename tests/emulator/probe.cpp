@@ -2,8 +2,9 @@
 //
 //   probe FAULT     runs a small kernel with that fault planted, or "none"; exits with 1 if the
 //                   result is wrong
-//   probe plan      prints the plan for each line of: outer reduced inner element_bytes sources
-//   skew probe merge     prints the team and the segments for each count of states
+//   probe plan      prints the plan for each line of:
+//                   outer reduced inner element_bytes sources skew family_rows
+//   probe merge     prints the team and the segments for each count of states
 #include <iostream>
 #include <string>
 #include <vector>
@@ -59,7 +60,35 @@ struct Broadcast {
   }
 };
 
+// Fetches a word by way of shared memory.
+struct Fetch {
+  static constexpr int kMostThreads = 1;
+
+  const char* fault;
+  Quad input;
+  uint32_t* output;
+
+  bool has(const std::string& name) const { return name == fault; }
+
+  void run() const {
+    auto* shared = reinterpret_cast<uint32_t*>(shared_memory());
+    start_copy(shared, &input);
+    if (has("copy")) {
+      finish_copies();
+    }
+    *output = shared[0];
+    if (has("copy_read_early")) {
+      finish_copies();
+    }
+  }
+};
+
 bool computes_correctly(const std::string& fault) {
+  if (fault.find("copy") != std::string::npos) {
+    uint32_t word = 0;
+    launch(Fetch{fault.c_str(), {{7}}, &word}, {Regime::Other, 1, 1, sizeof(Quad)});
+    return word == 7;
+  }
   std::vector<uint32_t> input(4 * kThreads);
   std::vector<uint32_t> output(kThreads);
   std::vector<uint32_t> expected(kThreads, 1);
@@ -90,19 +119,23 @@ void print_plans() {
   int bytes = 0;
   int sources = 0;
   int skew = 0;
+  const Card card{132};
+  int64_t family_rows = 0;
   while (std::cin >> geometry.outer >> geometry.reduced >> geometry.inner >> bytes >> sources >>
-         skew) {
+         skew >> family_rows) {
     const int pack = static_cast<int>(sizeof(Quad)) / bytes;
-    const Footprint footprint{pack,  thread_packs(pack, std::max(bytes, 4), sources),
-                              bytes, bytes * sources,
-                              skew,  kMostRowThreads};
+    const Footprint footprint{
+        pack, thread_packs(pack, bytes, sources), bytes, bytes * sources, skew, kMostRowThreads};
     const auto print = [](const auto& plan) {
       std::cout << emulator::name_of(plan.grid.regime) << ' ' << plan.grid.blocks << ' '
                 << plan.grid.threads << ' ' << plan.grid.shared_bytes << ' ' << plan.team << ' '
                 << plan.chunks << '\n';
     };
-    if (geometry.inner == 1) {
-      print(plan_rows(geometry, footprint));
+    if (family_rows > 0) {
+      const RowPlan none{{Regime::Other, 0, 0, 0}, 0, 0, 0};
+      print(plan_families(geometry, family_rows, footprint, card).value_or(none));
+    } else if (suits_rows(geometry, footprint)) {
+      print(plan_rows(geometry, footprint, card));
     } else {
       print(plan_columns(geometry, footprint));
     }

@@ -36,6 +36,7 @@ struct Thread {
   unsigned mask;
   int source_lane;
   uint32_t offered, received;
+  std::vector<Copy> copies;
 };
 
 Thread threads[kMostThreads];
@@ -80,6 +81,9 @@ uint32_t suspend(Status status, int line, uint32_t offered = 0) {
   scheduler = from.fctx;
   while (true) {
     (*kernel_body)();
+    if (!current->copies.empty()) {
+      fail("a copy to shared memory is never waited for");
+    }
     suspend(Status::Finished, 0);
   }
 }
@@ -98,7 +102,8 @@ bool names(unsigned mask, int lane) { return (mask >> lane & 1U) != 0; }
 
 // Completes the shuffle or vote at which `waiting` stands. Every lane has stopped by now, so one
 // that the mask names must stand there too.
-void complete(Thread* warp, int lanes, const Thread waiting) {
+void complete(Thread* warp, int lanes, const Thread& waiting) {
+  const Status status = waiting.status;
   uint32_t all = 1;
   for (int lane = 0; lane < kWarp; ++lane) {
     if (names(waiting.mask, lane)) {
@@ -112,7 +117,7 @@ void complete(Thread* warp, int lanes, const Thread waiting) {
   for (int lane = 0; lane < lanes; ++lane) {
     if (names(waiting.mask, lane)) {
       Thread& thread = warp[lane];
-      thread.received = waiting.status == Status::AtVote ? all : warp[thread.source_lane].offered;
+      thread.received = status == Status::AtVote ? all : warp[thread.source_lane].offered;
       thread.status = Status::Ready;
     }
   }
@@ -181,6 +186,8 @@ bool warp_all(unsigned mask, bool condition, int line) {
 bool block_all(bool condition, int line) {
   return suspend(Status::AtBarrier, line, condition ? 1 : 0) != 0;
 }
+
+std::vector<Copy>& pending_copies() { return current->copies; }
 
 bool declare(const std::type_info& kernel) {
   record("exists\t" + boost::core::demangle(kernel.name()));

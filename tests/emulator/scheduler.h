@@ -5,9 +5,12 @@
 // up as a wrong result in one of the two orders (NORMOPS_EMULATOR_ORDER=forward or reverse).
 #pragma once
 
+#include <vector_types.h>
+
 #include <cstdint>
 #include <functional>
 #include <typeinfo>
+#include <vector>
 
 #include "cuda/plan.h"
 
@@ -28,6 +31,13 @@ extern Builtins builtins;
 uint32_t shuffle(unsigned mask, uint32_t value, int source_lane, int line);
 bool warp_all(unsigned mask, bool condition, int line);
 bool block_all(bool condition, int line);
+
+// The running thread's copies to shared memory, which land only when it waits for them.
+struct Copy {
+  void* shared;
+  uint4 words;
+};
+std::vector<Copy>& pending_copies();
 
 const char* name_of(normops::cuda::Regime regime);
 

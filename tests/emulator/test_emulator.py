@@ -15,8 +15,9 @@ def probe(fault, order):
 
 
 @pytest.mark.parametrize("order", ["forward", "reverse"])
-def test_a_correct_kernel_passes(order):
-    result = probe("none", order)
+@pytest.mark.parametrize("kernel", ["none", "copy"])
+def test_a_correct_kernel_passes(kernel, order):
+    result = probe(kernel, order)
     assert (result.returncode, result.stderr) == (0, "")
 
 
@@ -35,6 +36,8 @@ def test_a_correct_kernel_passes(order):
         ("launch_bounds", "exceeds the kernel's launch bounds"),
         ("too_much_shared", "more than 48 KB"),
         ("huge_grid", "grid is empty or too large"),
+        ("copy_read_early", "wrong result"),
+        ("copy_never_finished", "never waited for"),
     ],
 )
 def test_catches(fault, report, order):

@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from processes import attempt, pytest_command, sanitizer_variables
 
-ORDERS = ["forward", "reverse"]
+ORDERS = {"forward": "H100", "reverse": "small"}  # and the card that each is planned for
 REGIMES = {
     "RowKernel": {"PartialWarpRows", "WarpRows", "BlockRows", "SplitRows"},
     "ColumnKernel": {"WholeSamples", "WholeColumns", "SplitColumns"},
+    "WholeGroupKernel": {"BlockRows"},
 }
 
 
@@ -32,6 +33,7 @@ def runs(tmp_path_factory):
             **sanitizer_variables(),
             OMP_NUM_THREADS=1,
             NORMOPS_EMULATOR_ORDER=order,
+            NORMOPS_EMULATOR_CARD=ORDERS[order],
             NORMOPS_EMULATOR_RECORD=directory / order,
             NORMOPS_TEST_CASES=os.environ.get("NORMOPS_TEST_CASES", 750),
             NORMOPS_TEST_SEED=f"{os.environ.get('NORMOPS_TEST_SEED', 0)} {order}",
@@ -59,7 +61,7 @@ def test_every_kernel_is_reached_and_every_pass_in_every_regime(order, runs):
 
     reached = collections.defaultdict(set)
     for event, kernel in events:
-        walk = re.search(r"(RowKernel|ColumnKernel)<(?:.*?MapPass<)?[^<]*?(\w+)<", kernel)
+        walk = re.search(rf"({'|'.join(REGIMES)})<(?:(?:.*?MapPass<)?[^<]*?(\w+)<)?", kernel)
         if walk and event != "exists":
             reached[walk.groups()].add(event)
     assert {walk for walk, _ in reached} == set(REGIMES)

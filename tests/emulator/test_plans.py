@@ -16,6 +16,7 @@ class Case(NamedTuple):
     element_bytes: int = 4
     sources: int = 1
     skew: int = 0
+    family_rows: int = 0  # asks for the plan that holds so many rows together
 
 
 class Plan(NamedTuple):
@@ -25,6 +26,14 @@ class Plan(NamedTuple):
     shared_bytes: int
     team: int
     chunks: int
+
+
+MANY = 99_999  # rows, which fill the card
+
+
+def family(rows, reduced):
+    """As GroupNorm's backward pass asks."""
+    return Case(rows * 999, reduced, sources=2, family_rows=rows)
 
 
 def ask(command, cases):
@@ -44,13 +53,17 @@ def plans(cases):
 @pytest.mark.parametrize(
     ("before", "after", "field", "expected"),
     [
-        (Case(999, 8), Case(999, 12), "team", (1, 2)),
-        (Case(999, 128), Case(999, 132), "regime", ("PartialWarpRows", "WarpRows")),
-        (Case(999, 1024), Case(999, 1028), "regime", ("WarpRows", "BlockRows")),
-        (Case(999, 1024), Case(999, 1024, skew=1), "regime", ("WarpRows", "BlockRows")),
-        (Case(999, 1021), Case(999, 1022), "regime", ("WarpRows", "BlockRows")),
+        (Case(MANY, 8), Case(MANY, 12), "team", (1, 2)),
+        (Case(MANY, 256), Case(MANY, 260), "team", (8, 16)),
+        (Case(MANY, 31), Case(MANY, 33), "regime", ("WholeSamples", "PartialWarpRows")),
+        (Case(MANY, 512), Case(MANY, 516), "regime", ("PartialWarpRows", "WarpRows")),
+        (Case(MANY, 1024), Case(MANY, 1028), "regime", ("WarpRows", "BlockRows")),
+        (Case(MANY, 1024), Case(MANY, 1024, skew=1), "regime", ("WarpRows", "BlockRows")),
+        (Case(MANY, 1021), Case(MANY, 1022), "regime", ("WarpRows", "BlockRows")),
+        (Case(MANY, 2048), Case(MANY, 2052), "team", (64, 96)),
+        (Case(264, 2048), Case(265, 2048), "team", (256, 192)),
         (Case(999, 32768), Case(999, 32772), "regime", ("BlockRows", "SplitRows")),
-        (Case(999, 32768, 1, 2), Case(999, 32776, 1, 2), "regime", ("BlockRows", "SplitRows")),
+        (Case(999, 65536, 1, 2), Case(999, 65544, 1, 2), "regime", ("BlockRows", "SplitRows")),
         (Case(999, 16384, 1, 8), Case(999, 16386, 1, 8), "regime", ("BlockRows", "SplitRows")),
         (
             Case(999, 16384, sources=2),
@@ -60,6 +73,8 @@ def plans(cases):
         ),
         (Case(128, 16384), Case(127, 16384), "regime", ("BlockRows", "SplitRows")),
         (Case(1, 16380), Case(1, 16384), "regime", ("BlockRows", "SplitRows")),
+        (family(16, 1024), family(17, 1024), "regime", ("BlockRows", "Other")),
+        (family(16, 1), family(15, 1), "regime", ("BlockRows", "Other")),
         (Case(1, 16, 128), Case(1, 16, 132), "regime", ("WholeSamples", "WholeColumns")),
         (Case(9999, 64, 144), Case(9999, 64, 148), "regime", ("WholeSamples", "WholeColumns")),
         (Case(1, 3072, 3), Case(1, 3073, 3), "regime", ("WholeSamples", "SplitColumns")),
@@ -89,11 +104,11 @@ def test_every_plan_can_be_launched_also_past_32_bits():
     ]
     for case, plan in zip(cases, plans(cases), strict=True):
         assert 0 < plan.blocks < 2**31, case
-        assert plan.threads in (64, 128, 256, 512, 1024), case
+        assert plan.threads in range(32, 1025, 32), case
         assert plan.shared_bytes <= 48 * 1024, case
         assert 0 < plan.team <= plan.threads, case
-        # No block holds more than 32K elements, so fewer blocks could not cover the tensor.
-        assert plan.blocks * 2**15 >= case.outer * case.reduced * case.inner, case
+        # No block holds more than 64K elements, so fewer blocks could not cover the tensor.
+        assert plan.blocks * 2**16 >= case.outer * case.reduced * case.inner, case
 
 
 def test_merge_thresholds():

@@ -29,27 +29,71 @@ struct Extrema : Pass {
 
   ExtremeResult ends[2];
 
-  // Its own inverse.
-  NORMOPS_KERNEL_CODE S oriented(S x, int end) const {
-    return reinterpret<S>(to_bits(x) ^ (ends[end].is_minimum ? Format<S>::kSign : 0));
+  // Within a slice, narrow indices do.
+  using Local = Winners<S, IndexOf<S>, kEnds>;
+
+  NORMOPS_KERNEL_CODE bool is_minimum(int end) const {
+    return kEnds == 2 ? end == 0 : ends[0].is_minimum;
   }
 
-  template <class Slice, class Io>
-  NORMOPS_KERNEL_CODE State fold(const Slice& slice, const Io& io) const {
-    // Within a slice, narrow indices do. If nothing beats -inf, the first element wins.
-    using Local = Winners<S, IndexOf<S>, kEnds>;
-    Local first;
+  // Its own inverse.
+  NORMOPS_KERNEL_CODE S oriented(S x, int end) const {
+    return reinterpret<S>(to_bits(x) ^ (is_minimum(end) ? Format<S>::kSign : 0));
+  }
+
+  // If nothing beats -inf, the first element wins.
+  static NORMOPS_KERNEL_CODE Local no_winners() {
+    Local winners;
     NORMOPS_UNROLL
     for (int end = 0; end < kEnds; ++end) {
-      first.best[end] = {Peak<S>::lowest().value, 0};
+      winners.best[end] = {Peak<S>::lowest().value, 0};
     }
-    const Local found = slice.reduce(first, [&](Local winners, auto at) {
+    return winners;
+  }
+
+  template <class Io>
+  NORMOPS_KERNEL_CODE Local search(const TileSlice& slice, const Io& io) const {
+    return slice.reduce(no_winners(), [&](Local winners, auto at) {
       NORMOPS_UNROLL
       for (int end = 0; end < kEnds; ++end) {
         winners.best[end] = winners.best[end].then(oriented(io.source_at(at), end), at.row);
       }
       return winners;
     });
+  }
+
+  // Following the index through every element would take longer than loading them. So a thread
+  // finds its best pack by values alone, and then looks into that one.
+  template <class Slice, class Io>
+  NORMOPS_KERNEL_CODE Local search(const Slice& slice, const Io& io) const {
+    Local winners = no_winners();
+    NORMOPS_UNROLL
+    for (int end = 0; end < kEnds; ++end) {
+      // A product need not keep a NaN's bits, and so can use a unit that is idle.
+      const S sign = is_minimum(end) ? -1 : 1;
+      const auto absorb = [&](S peak, Position at) {
+        return larger_or_nan(peak, io.source_at(at) * sign);
+      };
+      IndexedMaximum<S, int> best{Peak<S>::lowest().value, slice.first};
+      typename Io::Loaded best_pack = io.source_pack(0);
+      slice.for_each_pack([&](int pack, int start) {
+        const S peak = slice.fold_pack(pack, start, Peak<S>::lowest().value, absorb);
+        best_pack = where_beats(peak, best.value, io.source_pack(pack), best_pack);
+        best = best.then(peak, start);
+      });
+      NORMOPS_UNROLL
+      for (int i = 0; i < Io::kPack; ++i) {
+        const int row = best.index + i;
+        const auto with = winners.best[end].then(oriented(widen(best_pack[i]), end), row);
+        winners.best[end] = slice.holds(row) ? with : winners.best[end];
+      }
+    }
+    return slice.merge_members(winners);
+  }
+
+  template <class Slice, class Io>
+  NORMOPS_KERNEL_CODE State fold(const Slice& slice, const Io& io) const {
+    const Local found = search(slice, io);
     State state;
     NORMOPS_UNROLL
     for (int end = 0; end < kEnds; ++end) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/maps/group_norm.h"
+#include "cuda/divisor.cuh"
 #include "cuda/walk/walk.cuh"
 
 namespace normops::cuda {
@@ -23,22 +24,6 @@ NORMOPS_KERNEL_CODE Compute<T> parameter_at(ChannelVector<const void> parameter,
   return parameter.dtype == DType::Float32 ? static_cast<const float*>(parameter.data)[channel]
                                            : widen(static_cast<const T*>(parameter.data)[channel]);
 }
-
-// Divides numbers below 2^50. A GPU's own 64-bit division is a call to some hundred instructions,
-// which takes registers from the row that a thread is holding.
-struct Divisor {
-  int64_t value;
-  double reciprocal;
-
-  explicit Divisor(int64_t divisor)
-      : value(divisor), reciprocal(1 / static_cast<double>(divisor)) {}
-
-  // The half keeps the exact quotient further from an integer than the rounding errors reach.
-  NORMOPS_KERNEL_CODE int64_t quotient(int64_t n) const {
-    return static_cast<int64_t>((static_cast<double>(n) + 0.5) * reciprocal);
-  }
-  NORMOPS_KERNEL_CODE int64_t remainder(int64_t n) const { return n - quotient(n) * value; }
-};
 
 template <class S>
 struct GroupScale {

@@ -38,7 +38,14 @@ struct GroupMoments : Pass {
 template <class T, Activation kActivation>
 struct PlanarGroupNorm : GroupMoments<T> {
   using S = Compute<T>;
-  using GroupMoments<T>::GroupMoments;
+  // A plane that is longer than any slice is cut down to one that still is.
+  static constexpr int64_t kLongPlane = 1 << 18;
+
+  SmallDivisor plane;
+
+  explicit PlanarGroupNorm(const GroupNormArgs& args)
+      : GroupMoments<T>(args),
+        plane(static_cast<int>(smaller(args.problem.geometry.pixels, kLongPlane))) {}
 
   NORMOPS_KERNEL_CODE GroupScale<S> finish(Moments<S> state) const {
     return {state.mean(), inverse_deviation(state.variance, this->tables.eps)};
@@ -51,27 +58,31 @@ struct PlanarGroupNorm : GroupMoments<T> {
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE void write(const Slice& slice, const Io& io, GroupScale<S> scale) const {
     const GroupTables<T>& tables = this->tables;
-    // From here on 32 bits do: planes longer than any slice are cut down to one that still is.
-    constexpr int64_t kLongPlane = 1 << 30;
-    const int64_t pixels = tables.pixels.value;
     const int64_t planes_before = tables.pixels.quotient(slice.first_row);
     const int64_t first_channel =
         tables.channels.remainder(slice.line * tables.group_channels.value) + planes_before;
-    const auto plane = static_cast<unsigned>(smaller(pixels, kLongPlane));
-    const auto rows_before =
-        plane -
-        static_cast<unsigned>(smaller((planes_before + 1) * pixels - slice.first_row, kLongPlane));
+    const int64_t rows_left = (planes_before + 1) * tables.pixels.value - slice.first_row;
+    const int rows_before = plane.value - static_cast<int>(smaller(rows_left, kLongPlane));
 
-    // A thread's rows ascend, so it looks up parameters only when it enters a new plane.
-    ChannelNorm<kActivation, S> norm(0, 0, 0, 0);
-    int plane_end = 0;
-    io.write_steps(slice, [&](Position at) {
-      if (at.row >= plane_end && at.row < slice.rows) {
-        const unsigned planes = (rows_before + at.row) / plane;
-        plane_end = static_cast<int>((planes + 1) * plane - rows_before);
-        norm = tables.template norm<kActivation>(scale, first_channel + planes);
+    io.write_packs(slice, [&](S(&values)[Io::kPack], Position first) {
+      NORMOPS_UNROLL
+      for (int i = 0; i < Io::kPack; ++i) {
+        values[i] = io.source_at({first.step + i, first.row + i});
       }
-      return norm.forward(io.source_at(at));
+      // For each plane that the pack reaches into, which is seldom more than one.
+      int planes = plane.quotient(rows_before + larger(first.row, 0));
+      int start = rows_before + first.row - planes * plane.value;  // of the pack, in the plane
+#pragma unroll 1
+      do {
+        const auto affine = tables.template norm<Activation::None>(scale, first_channel + planes);
+        map_inside(values, start, plane.value, [&](S x) { return affine.forward(x); });
+        start -= plane.value;
+        ++planes;
+      } while (-start < smaller(slice.rows - first.row, Io::kPack));
+      NORMOPS_UNROLL
+      for (S& value : values) {
+        value = activate<kActivation>(value);
+      }
     });
   }
 };
@@ -92,14 +103,6 @@ struct ChannelsLastGroupNorm : GroupMoments<T> {
     io.write_steps(slice, [&](auto at) { return norm.forward(io.source_at(at)); });
   }
 };
-
-}  // namespace
-
-// With a full 32 registers of data, it spills on sm_90. 16-bit data stays packed, and takes fewer.
-template <class T, Activation kActivation>
-inline constexpr int kSparedPacks<PlanarGroupNorm<T, kActivation>> = sizeof(T) > 2 ? 1 : 0;
-
-namespace {
 
 template <template <class, class> class Kernel, class T, class Op>
 void run_layout(const GroupNormArgs& args, const Geometry& geometry, const Op& op) {

@@ -9,6 +9,7 @@ template <class T, Activation kActivation>
 struct GroupNormBackward : Pass {
   using S = Compute<T>;
   using State = GradientSums<S>;
+  using Norm = ChannelNorm<kActivation, S>;
   static constexpr bool kReadsGrad = true;
   static constexpr bool kRunsWhole = false;
 
@@ -17,7 +18,11 @@ struct GroupNormBackward : Pass {
 
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE State fold(const Slice& slice, const Io& io) const {
-    const auto norm = tables.template norm_of_line<kActivation>(slice.line);
+    return fold_with(tables.template norm_of_line<kActivation>(slice.line), slice, io);
+  }
+
+  template <class Slice, class Io>
+  static NORMOPS_KERNEL_CODE State fold_with(Norm norm, const Slice& slice, const Io& io) {
     return slice.reduce(State{}, [&](State sums, auto at) {
       return norm.accumulate(sums, io.source_at(at), io.grad_at(at));
     });
@@ -29,9 +34,58 @@ struct GroupNormBackward : Pass {
 
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE void write(const Slice& slice, const Io& io, GroupGradient<S> terms) const {
-    const auto norm = tables.template norm_of_line<kActivation>(slice.line);
+    write_with(tables.template norm_of_line<kActivation>(slice.line), slice, io, terms);
+  }
+
+  template <class Slice, class Io>
+  static NORMOPS_KERNEL_CODE void write_with(Norm norm, const Slice& slice, const Io& io,
+                                             GroupGradient<S> terms) {
     io.write_steps(slice,
                    [&](auto at) { return norm.backward(io.source_at(at), io.grad_at(at), terms); });
+  }
+};
+
+// One read, for a contiguous group that fits in registers. Its channels are a family of rows.
+template <class T, Activation kActivation>
+struct WholeGroupKernel {
+  using S = Compute<T>;
+  using Op = GroupNormBackward<T, kActivation>;
+  static constexpr int kMostThreads = kMostRowThreads;
+  static constexpr int kLeastBlocks = 1;
+
+  Op op;
+  GroupNormBackwardArgs args;
+  Buffers<T> io;
+  RowPlan plan;
+  GradientSums<S>* partials;  // [samples, channels]
+  SmallDivisor team{plan.team};
+
+  NORMOPS_KERNEL_CODE void run() const {
+    const int thread = static_cast<int>(threadIdx.x);
+    const unsigned group = blockIdx.x;
+    const int channel = team.quotient(thread);
+    const int64_t channels = op.tables.group_channels.value;
+    const Seat seat{group * channels + channel, 0, channel < channels, thread - channel * plan.team,
+                    channel * plan.team / kWarp};
+
+    using Held = Registers<Op, Buffers<T>>;
+    const typename Held::Slice slice(seat, plan, op.tables.pixels.value, io);
+    const Held held(io, slice);
+    const GroupScale<S> scale = op.tables.scale_of(group);
+    const int64_t parameter = op.tables.channels.remainder(slice.line);
+    const S weight = parameter_at<T>(op.tables.weight, parameter, 1);
+    const ChannelNorm<kActivation, S> norm(scale.mean, scale.inverse_deviation, weight,
+                                           parameter_at<T>(op.tables.bias, parameter, 0));
+
+    const GradientSums<S> sums = Op::fold_with(norm, slice, held);
+    const GradientSums<S> total = merge_team(
+        slice.leads ? sums.weighted(weight) : GradientSums<S>{}, static_cast<int>(blockDim.x));
+    if (slice.leads) {
+      // The channel is found again, which spares a register while the data is held.
+      partials[group * channels + team.quotient(opaque(thread))] = sums;
+    }
+    Op::write_with(norm, slice, held,
+                   group_gradient<S>(args, group, total, scale.inverse_deviation));
   }
 };
 
@@ -44,7 +98,7 @@ struct ChannelSums {
   GroupNormBackwardArgs args;
   GroupTables<T> tables;
   const State* sums;
-  int64_t chunks;
+  Divisor chunks;
 };
 
 template <class T>
@@ -55,9 +109,9 @@ struct SumOverGroup : ChannelSums<T> {
 
   NORMOPS_KERNEL_CODE GradientSums<S> partial(int64_t group, int64_t i) const {
     const int64_t first_line = group * this->tables.group_channels.value;
-    const int64_t channel = this->tables.channels.remainder(first_line) + i / this->chunks;
+    const int64_t channel = this->tables.channels.remainder(first_line) + this->chunks.quotient(i);
     const S weight = parameter_at<T>(this->tables.weight, channel, 1);
-    return this->sums[first_line * this->chunks + i].weighted(weight);
+    return this->sums[first_line * this->chunks.value + i].weighted(weight);
   }
 
   NORMOPS_KERNEL_CODE void emit(GradientSums<S> weighted, int64_t group) const {
@@ -66,18 +120,21 @@ struct SumOverGroup : ChannelSums<T> {
   }
 };
 
+// In double, since a channel may have millions of terms, and is held to the size of the largest.
 template <class T>
 struct SumOverBatch : ChannelSums<T> {
   using S = Compute<T>;
+  using State = SumPair<double>;
 
-  NORMOPS_KERNEL_CODE GradientSums<S> partial(int64_t channel, int64_t i) const {
-    const int64_t line = i / this->chunks * this->tables.channels.value + channel;
-    return this->sums[line * this->chunks + i % this->chunks];
+  NORMOPS_KERNEL_CODE State partial(int64_t channel, int64_t i) const {
+    const int64_t line = this->chunks.quotient(i) * this->tables.channels.value + channel;
+    const GradientSums<S> part = this->sums[line * this->chunks.value + this->chunks.remainder(i)];
+    return {part.g, part.gh};
   }
 
-  NORMOPS_KERNEL_CODE void emit(GradientSums<S> totals, int64_t channel) const {
-    store(this->args.grad_bias, channel, totals.g);
-    store(this->args.grad_weight, channel, totals.gh);
+  NORMOPS_KERNEL_CODE void emit(State totals, int64_t channel) const {
+    store(this->args.grad_bias, channel, static_cast<S>(totals.first));
+    store(this->args.grad_weight, channel, static_cast<S>(totals.second));
   }
 
   static NORMOPS_KERNEL_CODE void store(ChannelVector<void> grad, int64_t channel, S value) {
@@ -89,23 +146,43 @@ struct SumOverBatch : ChannelSums<T> {
   }
 };
 
+template <class T>
+void sum_over_batch(const ChannelSums<T>& sums) {
+  const GroupGeometry& shape = sums.args.problem.geometry;
+  if (sums.args.grad_weight.data != nullptr || sums.args.grad_bias.data != nullptr) {
+    launch_merge(SumOverBatch<T>{sums}, shape.channels, shape.samples * sums.chunks.value);
+  }
+}
+
 template <class T, Activation kActivation>
 void differentiate(const GroupNormBackwardArgs& args) {
+  using S = Compute<T>;
   using Op = GroupNormBackward<T, kActivation>;
   const GroupGeometry& shape = args.problem.geometry;
   const Geometry geometry = by_channel(shape);
   const Buffers<T> io({geometry, args.problem.input, args.grad_output, args.grad_input});
-  const Scratch<GroupGradient<Compute<T>>> by_group(shape.samples * shape.groups);
-  const Op op{{}, GroupTables<T>(args.problem, args.mean, args.variance), by_group.get()};
+  const GroupTables<T> tables(args.problem, args.mean, args.variance);
+
+  if (geometry.inner == 1 && args.grad_input != nullptr) {
+    if (const auto plan = plan_families(geometry, shape.channels_per_group(), footprint_of<Op>(io),
+                                        current_card())) {
+      const Scratch<GradientSums<S>> partials(geometry.outer);
+      launch(
+          WholeGroupKernel<T, kActivation>{{{}, tables, nullptr}, args, io, *plan, partials.get()},
+          plan->grid);
+      return sum_over_batch<T>({args, tables, partials.get(), Divisor(1)});
+    }
+  }
+
+  const Scratch<GroupGradient<S>> by_group(shape.samples * shape.groups);
+  const Op op{{}, tables, by_group.get()};
   with_walk<Op>(geometry, io, [&](const auto& walk) {
     const auto partials = walk.fold(op);
-    const ChannelSums<T> sums{args, op.tables, partials.get(), walk.chunks()};
-    if (args.grad_weight.data != nullptr || args.grad_bias.data != nullptr) {
-      launch_merge(SumOverBatch<T>{sums}, shape.channels, shape.samples * sums.chunks);
-    }
+    const ChannelSums<T> sums{args, tables, partials.get(), Divisor(walk.chunks())};
+    sum_over_batch(sums);
     if (args.grad_input != nullptr) {
       launch_merge(SumOverGroup<T>{sums, by_group.get()}, shape.samples * shape.groups,
-                   shape.channels_per_group() * sums.chunks);
+                   shape.channels_per_group() * walk.chunks());
       walk.apply(op);
     }
   });

@@ -7,10 +7,11 @@ namespace normops::cuda {
 void softmax(const SoftmaxArgs& args) {
   with_softmax_dtypes(args, [&](auto input, auto output) {
     using Input = decltype(input);
+    using Output = decltype(output);
     if (args.logarithmic) {
-      walk_map<Input, decltype(output)>(args.buffers, LogSoftmax<Compute<Input>>{});
+      walk_map<Input, Output>(args.buffers, LogSoftmax<Compute<Input>>{});
     } else {
-      walk_map<Input, decltype(output)>(args.buffers, Softmax<Compute<Input>>{});
+      walk_map<Input, Output>(args.buffers, Softmax<Compute<Input>, sizeof(Output) == 2>{});
     }
   });
 }

@@ -10,8 +10,8 @@ NORMOPS_KERNEL_CODE Compute<T> round_to(Compute<T> x) {
   return widen(narrow<T>(x));
 }
 
-// Each thread draws a group. They meet in shared memory, because with an offset or in 16 bits the
-// groups are not the output's packs.
+// Threads draw whole groups. These meet in shared memory, because with an offset or in 16 bits they
+// are not the output's packs.
 template <class T>
 struct TruncatedNormalKernel {
   using S = Compute<T>;
@@ -19,49 +19,58 @@ struct TruncatedNormalKernel {
   static constexpr int kLeastBlocks = 4;
   static constexpr int kPack = kPerQuad<T>;
   static constexpr int kGroupSize = Stream<S>::kGroupSize;
-  static constexpr int kDrawn = kMostThreads * kGroupSize;
-  // Whole packs, with a group to spare for an offset.
-  static constexpr int kWritten = (kDrawn - kGroupSize) / kPack * kPack;
 
   TruncatedNormalArgs args;
+  int block_values;  // whole packs
 
-  NORMOPS_KERNEL_CODE void run() const {
-    const int64_t begin = int64_t{blockIdx.x} * kWritten;
-    const int count = static_cast<int>(smaller<int64_t>(kWritten, args.count - begin));
-    const auto position = static_cast<uint64_t>(args.offset + begin);
-    const int skipped = static_cast<int>(position % kGroupSize);
-    const int thread = static_cast<int>(threadIdx.x);
-
-    if (thread * kGroupSize < skipped + count) {
-      const Counter counter = Counter{args.counter[0], args.counter[1]}.advanced(
-          position / kGroupSize + thread, Stream<S>::kGroupShift);
-      reinterpret_cast<Quad*>(shared_memory())[thread] =
-          reinterpret<Quad>(draw_group<S>(*args.key, counter));
+  // As draw_group, for every kBlockThreads-th group. One in six needs a second block of random
+  // bits. A lane that has filled its group goes on to its next, instead of waiting for those.
+  NORMOPS_KERNEL_CODE void draw(uint64_t first_group, int groups, S* drawn) const {
+    const uint64_t key = *args.key;
+    const Counter start{args.counter[0], args.counter[1]};
+    int filled = 0;
+    uint32_t step = 0;
+    for (int group = static_cast<int>(threadIdx.x); group < groups;) {
+      const Counter counter = start.advanced(first_group + group, Stream<S>::kGroupShift);
+      const Candidates<S> offered = settled_candidates(philox<S>(key, counter, step));
+      NORMOPS_UNROLL
+      for (const S value : offered.value) {
+        if (filled < kGroupSize && magnitude(value) < Stream<S>::kBound) {
+          drawn[group * kGroupSize + filled++] = value;
+        }
+      }
+      const bool is_full = filled == kGroupSize;
+      group += is_full ? kBlockThreads : 0;
+      filled = is_full ? 0 : filled;
+      step = is_full ? 0 : step + 1;
     }
-    __syncthreads();
+  }
 
-    if (thread * kPack < count) {
-      const S* drawn = reinterpret_cast<const S*>(shared_memory()) + skipped + thread * kPack;
-      const S mean = round_to<T>(static_cast<S>(args.mean));
-      const S deviation = round_to<T>(static_cast<S>(args.std));
+  NORMOPS_KERNEL_CODE void write(const S* drawn, T* output, int count) const {
+    const S mean = round_to<T>(static_cast<S>(args.mean));
+    const S deviation = round_to<T>(static_cast<S>(args.std));
+    const auto scaled = [&](S z) { return round_to<T>(round_to<T>(z) * deviation) + mean; };
+    // One of several streams in a tensor starts wherever the one before it ends.
+    for (int first = static_cast<int>(threadIdx.x) * kPack - skew_of(output); first < count;
+         first += kBlockThreads * kPack) {
       S values[kPack];
       NORMOPS_UNROLL
       for (int i = 0; i < kPack; ++i) {
-        values[i] = round_to<T>(round_to<T>(drawn[i]) * deviation) + mean;
+        values[i] = scaled(drawn[smaller(larger(first + i, 0), count - 1)]);
       }
-      const auto pack = Pack<T, kPack>::of(values);
-      T* output = static_cast<T*>(args.output) + begin;
-      if (reinterpret_cast<uintptr_t>(output) % sizeof(Quad) == 0) {
-        return pack.store(output, thread * kPack, count);
-      }
-      // One of several streams in a tensor starts wherever the one before it ends.
-      NORMOPS_UNROLL
-      for (int i = 0; i < kPack; ++i) {
-        if (thread * kPack + i < count) {
-          output[thread * kPack + i] = pack[i];
-        }
-      }
+      Pack<T, kPack>::of(values).store(output, first, count);
     }
+  }
+
+  NORMOPS_KERNEL_CODE void run() const {
+    const int64_t begin = int64_t{blockIdx.x} * block_values;
+    const int count = static_cast<int>(smaller<int64_t>(block_values, args.count - begin));
+    const auto position = static_cast<uint64_t>(args.offset + begin);
+    const int skipped = static_cast<int>(position % kGroupSize);
+    S* drawn = reinterpret_cast<S*>(shared_memory());
+    draw(position / kGroupSize, (skipped + count + kGroupSize - 1) / kGroupSize, drawn);
+    __syncthreads();
+    write(drawn + skipped, static_cast<T*>(args.output) + begin, count);
   }
 };
 
@@ -70,8 +79,12 @@ struct TruncatedNormalKernel {
 void truncated_normal(const TruncatedNormalArgs& args) {
   with_dtype(args.dtype, [&](auto element) {
     using Kernel = TruncatedNormalKernel<decltype(element)>;
-    launch(Kernel{args}, {Regime::Other, divide_up(args.count, Kernel::kWritten), kBlockThreads,
-                          kBlockThreads * sizeof(Quad)});
+    const int groups =
+        kBlockThreads * plan_draws(divide_up(args.count, Kernel::kGroupSize), current_card());
+    // With a group to spare for an offset.
+    const int values = (groups - 1) * Kernel::kGroupSize / Kernel::kPack * Kernel::kPack;
+    launch(Kernel{args, values},
+           {Regime::Other, divide_up(args.count, values), kBlockThreads, groups * sizeof(Quad)});
   });
 }
 

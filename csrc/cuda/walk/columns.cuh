@@ -2,6 +2,7 @@
 // the columns there, and the result goes back the same way.
 #pragma once
 
+#include "cuda/divisor.cuh"
 #include "cuda/walk/pass.cuh"
 #include "cuda/walk/team.cuh"
 #include "cuda/walk/tile_copy.cuh"
@@ -23,17 +24,37 @@ struct TileSlice : SlicePlace {
     return team == 1 ? condition || rows == 0 : __syncthreads_and(condition || rows == 0) != 0;
   }
 
+  // Calls visit(positions) with several at once while they last, so that their loads overlap.
   template <class Visit>
-  NORMOPS_KERNEL_CODE void for_each(const Visit& visit) const {
-#pragma unroll 4
-    for (int row = member; row < rows; row += team) {
-      visit(TilePosition{top + row * pitch, row});
+  NORMOPS_KERNEL_CODE void for_each_batch(const Visit& visit) const {
+    TilePosition next{top + member * pitch, member};
+    visit_batches<8>(next, visit);
+    visit_batches<2>(next, visit);
+    visit_batches<1>(next, visit);
+  }
+
+  template <int kBatch, class Visit>
+  NORMOPS_KERNEL_CODE void visit_batches(TilePosition& next, const Visit& visit) const {
+#pragma unroll 1
+    while (next.row < rows - (kBatch - 1) * team) {
+      TilePosition batch[kBatch];
+      NORMOPS_UNROLL
+      for (TilePosition& at : batch) {
+        at = next;
+        next = {next.index + team * pitch, next.row + team};
+      }
+      visit(batch);
     }
   }
 
   template <class State, class Absorb>
   NORMOPS_KERNEL_CODE State reduce(State state, const Absorb& absorb) const {
-    for_each([&](TilePosition at) { state = absorb(state, at); });
+    for_each_batch([&](const auto& batch) {
+      NORMOPS_UNROLL
+      for (const TilePosition at : batch) {
+        state = absorb(state, at);
+      }
+    });
     return merge_interleaved(state, lanes, lane, team, member, merge_slots);
   }
 };
@@ -63,7 +84,19 @@ struct SharedTile : NoPrefetch {
 
   template <class Value>
   NORMOPS_KERNEL_CODE void write_steps(const TileSlice& slice, const Value& value) const {
-    slice.for_each([&](TilePosition at) { result[at.index] = narrow<R>(value(at)); });
+    slice.for_each_batch([&](const auto& batch) {
+      // A store might overwrite a source, for all the compiler knows, so the loads come first.
+      constexpr int kBatch = sizeof(batch) / sizeof(TilePosition);
+      R values[kBatch];
+      NORMOPS_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        values[i] = narrow<R>(value(batch[i]));
+      }
+      NORMOPS_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        result[batch[i].index] = values[i];
+      }
+    });
   }
 };
 
@@ -71,8 +104,7 @@ template <class Op, class Io>
 struct ColumnKernel {
   using Plan = ColumnPlan;
   static constexpr int kMostThreads = kBlockThreads;
-  // The extrema need a little more than the 64 registers that four blocks would leave them.
-  static constexpr int kLeastBlocks = Op::kMaps ? 4 : 3;
+  static constexpr int kLeastBlocks = 4;
 
   Op op;
   Io io;
@@ -80,6 +112,8 @@ struct ColumnKernel {
   ColumnPlan plan;
   Phase phase;
   typename Op::State* partials;
+  SmallDivisor lanes{plan.lanes}, width{plan.columns},
+      across{smaller(plan.run_packs, kBlockThreads)};
 
   NORMOPS_KERNEL_CODE void run() const {
     const unsigned block = block_number(phase);
@@ -98,21 +132,23 @@ struct ColumnKernel {
     const bool is_one_run = strips == 1;
     const TileCopy<Io::kPack> copy{
         begin,      geometry.inner,        io.lead_in(begin),
-        plan.pitch, is_one_run ? 1 : rows, is_one_run ? samples * rows * columns : columns};
+        plan.pitch, is_one_run ? 1 : rows, is_one_run ? samples * rows * columns : columns,
+        across};
     const SharedTile<Op, Io> tile(plan.capacity);
     copy.load(tile.source, io.source);
     if constexpr (Op::kReadsGrad) {
       copy.load(tile.grad, io.grad);
     }
+    finish_copies();
     __syncthreads();
 
     TileSlice slice;
     slice.first_row = first_row;
     slice.pitch = plan.pitch;
     slice.lanes = plan.lanes;
-    slice.lane = static_cast<int>(threadIdx.x) % plan.lanes;
     slice.team = plan.team;
-    slice.member = static_cast<int>(threadIdx.x) / plan.lanes;
+    slice.member = lanes.quotient(static_cast<int>(threadIdx.x));
+    slice.lane = static_cast<int>(threadIdx.x) - slice.member * plan.lanes;
     slice.merge_slots = tile.merge_slots;
     const int lines = samples * columns;
     for (int round = 0; round < lines; round += plan.lanes) {
@@ -121,7 +157,7 @@ struct ColumnKernel {
       slice.line = first_sample * geometry.inner + first_column + line;
       slice.rows = exists ? rows : 0;
       slice.leads = exists && slice.member == 0;
-      slice.top = copy.top + line + (samples == 1 ? 0 : line / columns * (rows - 1) * columns);
+      slice.top = copy.top + line + width.quotient(line) * (rows - 1) * columns;
       run_phase(op, phase, slice, tile, partials, slice.line * plan.chunks + chunk);
     }
 

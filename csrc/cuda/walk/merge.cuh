@@ -4,6 +4,7 @@
 //   void emit(State, line)
 #pragma once
 
+#include "cuda/divisor.cuh"
 #include "cuda/walk/team.cuh"
 
 namespace normops::cuda {
@@ -12,6 +13,7 @@ template <class Job>
 struct MergeKernel {
   static constexpr int kMostThreads = kBlockThreads;
   static constexpr int kLeastBlocks = 4;
+  static constexpr int kBatch = 4;  // states whose loads are in flight together
   using State = typename Job::State;
 
   Job job;
@@ -19,23 +21,35 @@ struct MergeKernel {
   MergePlan plan;
   const State* earlier_round;  // [lines, count], or null to ask the job
   State* next_round;           // [lines, segments], or null to emit
+  Divisor segments{plan.segments};
 
   NORMOPS_KERNEL_CODE State partial(int64_t line, int64_t i) const {
     return earlier_round == nullptr ? job.partial(line, i) : earlier_round[line * count + i];
   }
 
   NORMOPS_KERNEL_CODE void run() const {
-    const int64_t number = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / plan.team;
-    const int64_t part =
-        smaller(number, lines * plan.segments - 1);  // spare threads repeat the last
-    const int64_t line = part / plan.segments;
-    const int member = static_cast<int>(threadIdx.x) % plan.team;
+    const int64_t number =
+        (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) >> (__ffs(plan.team) - 1);
+    const int64_t part = smaller(number, lines * segments.value - 1);  // spare threads repeat it
+    const int64_t line = segments.quotient(part);
+    const int member = static_cast<int>(threadIdx.x) & (plan.team - 1);
     // Segments take turns at a team's worth of the line's states.
-    const int64_t first = part % plan.segments * plan.team + member;
-    const int64_t stride = plan.segments * plan.team;
-    State state = partial(line, first);
-    for (int64_t i = first + stride; i < count; i += stride) {
-      state = merge(state, partial(line, i));
+    const int64_t first = (part - line * segments.value) * plan.team + member;
+    const int64_t stride = segments.value * plan.team;
+    State state{};
+    for (int64_t next = first; next < count; next += kBatch * stride) {
+      State batch[kBatch];
+      NORMOPS_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        batch[i] = partial(line, smaller(next + i * stride, count - 1));
+      }
+      state = next == first ? batch[0] : merge(state, batch[0]);
+      NORMOPS_UNROLL
+      for (int i = 1; i < kBatch; ++i) {
+        if (next + i * stride < count) {
+          state = merge(state, batch[i]);
+        }
+      }
     }
     state = merge_team(state, plan.team);
     if (number != part || member != 0) {

@@ -30,6 +30,7 @@ NORMOPS_KERNEL_CODE unsigned block_number(Phase phase) {
 
 struct Pass : MapOp {
   static constexpr bool kRunsWhole = true;  // if not, it needs neither `emit` nor `finish`
+  static constexpr bool kPads = false;      // whether `kPadding` holds
 };
 
 template <class SourceElement, class ResultElement = SourceElement>
@@ -55,14 +56,9 @@ struct Buffers {
   }
 };
 
-// Specialized by a pass that needs some of a row's registers for itself.
-template <class Op>
-inline constexpr int kSparedPacks = 0;
-
 template <class Op, class Io>
 inline constexpr int kThreadPacks =
-    thread_packs(Io::kPack, sizeof(Compute<typename Io::S>), Op::kReadsGrad ? 2 : 1) -
-    kSparedPacks<Op>;
+    thread_packs(Io::kPack, sizeof(typename Io::S), Op::kReadsGrad ? 2 : 1);
 
 // A pass that reads twice in any case gains nothing from a large block, and may need its registers.
 template <class Op>
@@ -127,6 +123,7 @@ NORMOPS_KERNEL_CODE void run_phase(const Op& op, Phase phase, const Slice& slice
 template <class Map>
 struct MapPass : Map {
   static constexpr bool kRunsWhole = true;
+  static constexpr bool kPads = true;
   using Factors = typename Map::Factors;
 
   Factors* by_line;  // null unless lines are split

@@ -8,12 +8,17 @@ namespace normops::cuda {
 
 inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
 
+// Over each run of `lanes` lanes, a power of two.
 template <class State>
 NORMOPS_KERNEL_CODE State merge_lanes(State state, int lanes) {
   struct Words {
     uint32_t word[sizeof(State) / 4];
   };
-  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+  NORMOPS_UNROLL
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    if (distance >= lanes) {
+      break;
+    }
     auto other = reinterpret<Words>(state);
     NORMOPS_UNROLL
     for (uint32_t& word : other.word) {
@@ -24,12 +29,21 @@ NORMOPS_KERNEL_CODE State merge_lanes(State state, int lanes) {
   return state;
 }
 
-// Gives each of `team` consecutive threads the merge of all their states. A team is a power of
-// two: part of a warp, or else the whole block. Every thread of the block must call this.
+// Gives each lane of a warp the merge of up to 32 states.
 template <class State>
-NORMOPS_KERNEL_CODE State merge_team(State state, int team) {
+NORMOPS_KERNEL_CODE State merge_few(const State* states, int count) {
   static_assert(sizeof(State) <= kLargestState);
-  state = merge_lanes(state, smaller(team, kWarp));
+  const int lanes = 1 << (31 - __clz(count - 1));  // half of them or more
+  const int lane = static_cast<int>(threadIdx.x) & (lanes - 1);
+  const State first = states[lane];
+  return merge_lanes(lane + lanes < count ? merge(first, states[lane + lanes]) : first, lanes);
+}
+
+// Gives each of `team` consecutive threads the merge of all their states. A team is a power of two
+// up to a warp, or whole warps from the block's `first_warp` on. Every thread must call this.
+template <class State>
+NORMOPS_KERNEL_CODE State merge_team(State state, int team, int first_warp = 0) {
+  state = merge_lanes(state, team);
   if (team <= kWarp) {
     return state;
   }
@@ -38,13 +52,13 @@ NORMOPS_KERNEL_CODE State merge_team(State state, int team) {
     by_warp[threadIdx.x / kWarp] = state;
   }
   __syncthreads();
-  state = by_warp[threadIdx.x & (team / kWarp - 1)];
+  state = merge_few(by_warp + first_warp, team / kWarp);
   __syncthreads();  // before the next merge overwrites them
-  return merge_lanes(state, team / kWarp);
+  return state;
 }
 
-// The same for teams that are interleaved: thread t is member t / lanes of team t % lanes. Members
-// from `team` up add nothing. `slots` has room for a state from each thread.
+// As merge_team, for teams that are interleaved: thread t is member t / lanes of team t % lanes.
+// Members from `team` up add nothing. `slots` has room for a state from each thread.
 template <class State>
 NORMOPS_KERNEL_CODE State merge_interleaved(State state, int lanes, int lane, int team, int member,
                                             void* slots) {
@@ -52,8 +66,11 @@ NORMOPS_KERNEL_CODE State merge_interleaved(State state, int lanes, int lane, in
   if (team == 1) {
     return state;
   }
+  // Each halving takes a barrier, so every member merges the last few for itself.
+  constexpr int kFew = 8;
   auto* states = static_cast<State*>(slots);
-  for (int left = team; left > 1;) {
+  int left = team;
+  while (left > kFew) {
     const int half = (left + 1) / 2;
     if (member >= half && member < left) {
       states[threadIdx.x] = state;
@@ -64,12 +81,16 @@ NORMOPS_KERNEL_CODE State merge_interleaved(State state, int lanes, int lane, in
     }
     left = half;
   }
-  if (member == 0) {
-    states[lane] = state;
+  if (member < left) {
+    states[threadIdx.x] = state;
   }
   __syncthreads();
   state = states[lane];
-  __syncthreads();  // the next merge may lay out states of another size
+#pragma unroll 1
+  for (int slot = lane + lanes; slot < left * lanes; slot += lanes) {
+    state = merge(state, states[slot]);
+  }
+  __syncthreads();  // before the next merge overwrites them
   return state;
 }
 

@@ -15,7 +15,7 @@ class Walk {
 
   Walk(const Geometry& geometry, const Io& io) : geometry_(geometry), io_(io) {
     if constexpr (std::is_same_v<decltype(plan_), RowPlan>) {
-      plan_ = plan_rows(geometry, footprint_of<Op>(io));
+      plan_ = plan_rows(geometry, footprint_of<Op>(io), current_card());
     } else {
       plan_ = plan_columns(geometry, footprint_of<Op>(io));
     }
@@ -58,7 +58,7 @@ class Walk {
 // Calls `body` with the Walk that suits the geometry.
 template <class Op, class Io, class Body>
 void with_walk(const Geometry& geometry, const Io& io, const Body& body) {
-  if (geometry.inner == 1) {
+  if (suits_rows(geometry, footprint_of<Op>(io))) {
     body(Walk<RowKernel, Op, Io>(geometry, io));
   } else {
     body(Walk<ColumnKernel, Op, Io>(geometry, io));

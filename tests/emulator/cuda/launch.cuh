@@ -1,48 +1,10 @@
-// Stands in for csrc/cuda/launch.cuh, so that the host compiler can build the kernels unchanged.
+// Stands in for csrc/cuda/launch.cuh, and hands each grid to the scheduler.
 #pragma once
 
-// NVIDIA's own conversions, which have host versions.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
+#include "cuda/hardware.cuh"
 #include "cuda/runtime.h"
-#include "scheduler.h"
-
-#define NORMOPS_UNROLL
-
-// Static shared memory would escape the launch's limit, the poison and the bounds checks.
-#undef __shared__
-#pragma GCC poison __shared__
 
 namespace normops::cuda {
-
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): CUDA's names
-inline const emulator::Index& threadIdx = emulator::builtins.thread;
-inline const emulator::Index& blockIdx = emulator::builtins.block;
-inline const emulator::Index& blockDim = emulator::builtins.block_size;
-inline const emulator::Index& gridDim = emulator::builtins.grid_size;
-
-inline void __stwb(uint4* to, uint4 value) { *to = value; }
-
-inline int __ffs(int x) { return __builtin_ffs(x); }
-
-inline void __syncthreads(int line = __builtin_LINE()) { emulator::block_all(true, line); }
-
-inline int __syncthreads_and(bool condition, int line = __builtin_LINE()) {
-  return emulator::block_all(condition, line) ? 1 : 0;
-}
-
-inline bool __all_sync(unsigned mask, bool condition, int line = __builtin_LINE()) {
-  return emulator::warp_all(mask, condition, line);
-}
-
-inline uint32_t __shfl_xor_sync(unsigned mask, uint32_t value, int distance,
-                                int line = __builtin_LINE()) {
-  return emulator::shuffle(mask, value, static_cast<int>(threadIdx.x % kWarp) ^ distance, line);
-}
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
-
-inline unsigned char* shared_memory() { return emulator::builtins.shared; }
 
 template <class Kernel>
 inline const bool kDeclared = emulator::declare(typeid(Kernel));
