@@ -1,8 +1,18 @@
 """What only a real GPU can show: streams, graphs and devices. `make gpu-check` runs these."""
 
+import math
+
 import pytest
 import torch
-from checks import with_gradients
+from checks import (
+    assert_same_bits,
+    check_extrema,
+    check_group_norm,
+    check_l2_normalize,
+    check_softmax,
+    check_truncated_normal,
+    with_gradients,
+)
 from support import HAS_GPU, WALKS, channels_last, ops, shape_id
 from test_autograd import ALL_CALLS, assert_registered_properly
 
@@ -25,10 +35,6 @@ EVERY_CALL = pytest.mark.parametrize("name", CALLS)
 
 def forward_and_backward(name, x):
     return with_gradients(CALLS[name], [x], CALLS[name](x).cos())
-
-
-def assert_same_bits(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
 
 
 @EVERY_WALK
@@ -77,7 +83,7 @@ def test_a_graph_reads_key_and_counter_when_it_is_replayed():
         values = ops.stateless_truncated_normal([1000], key, counter)
     counter += 12_345
     graph.replay()
-    assert_same_bits(values, ops.stateless_truncated_normal([1000], key.cpu(), counter.cpu()))
+    assert_same_bits(values.cpu(), ops.stateless_truncated_normal([1000], key.cpu(), counter.cpu()))
 
 
 def test_tensors_on_different_devices_are_both_named():
@@ -90,4 +96,41 @@ def test_runs_on_the_tensors_device(name):
     x, last = torch.randn(WALKS[3]), torch.cuda.device_count() - 1
     results = forward_and_backward(name, x.cuda(last))
     assert (results[0].device.index, torch.cuda.current_device()) == (last, 0)
-    assert_same_bits(results, forward_and_backward(name, x.cuda(0)))
+    assert_same_bits([result.cuda(0) for result in results], forward_and_backward(name, x.cuda(0)))
+
+
+def filling_the_card(sample, dtype):
+    """A thread takes all that it can hold only where there is work for every multiprocessor."""
+    elements = 2**17 * torch.cuda.get_device_properties().multi_processor_count
+    return torch.randn(-(-elements // math.prod(sample)), *sample, device="cuda").to(dtype)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [(10,), (197,), (1024,), (4099,), (32768,), (50257,), (2**16,), (2**19,), (150, 1000)],
+    ids=shape_id,
+)
+def test_a_full_card(sample, dtype):
+    x = filling_the_card(sample, dtype)
+    with x.device:
+        check_softmax("softmax", x, [1])
+        check_softmax("log_softmax", x, [1])
+        check_l2_normalize(x, [1])
+        check_extrema(x, [1])
+
+
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
+@pytest.mark.parametrize(
+    "sample", [(192, 49), (1280, 64), (320, 4096), (64, 79_999), (128, 2**16)], ids=shape_id
+)
+def test_group_norm_on_a_full_card(sample, layout, dtype):
+    x = layout(filling_the_card(sample, dtype))
+    with x.device:
+        weight, bias = torch.randn(2, sample[0])
+        check_group_norm(x, 32, weight, bias, activation="silu")
+
+
+def test_truncated_normal_on_a_full_card(dtype):
+    count = filling_the_card([1], dtype).numel() // 4
+    with torch.device("cuda"):
+        check_truncated_normal([count], 1, 2**64 - 1000, dtype, mean=0.5, std=2.0, offset=3)
