@@ -54,7 +54,7 @@ def _take_turns(contestants: Sequence[Contestant], seconds: float, rounds: int) 
             awake = contestants[index].pool
 
     calls = [contestant.call for contestant in contestants]
-    return [_timing(times) for times in sample_interleaved(calls, seconds, rounds, before_turn)]
+    return [timing_of(times) for times in sample_interleaved(calls, seconds, rounds, before_turn)]
 
 
 def fastest(ways: Sequence[Contestant]) -> Contestant:
@@ -94,6 +94,6 @@ def _read(path: Path) -> bytes:
         return b""
 
 
-def _timing(times: list[float]) -> Timing:
+def timing_of(times: list[float]) -> Timing:
     low, median, high = statistics.quantiles(times, method="inclusive")
     return Timing(median, (high - low) / median)
