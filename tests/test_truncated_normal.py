@@ -1,4 +1,5 @@
 import hashlib
+import itertools
 import json
 from pathlib import Path
 
@@ -56,6 +57,18 @@ def test_long_run_matches_the_float64_model(wide, device):
         values, reference.truncated_normal(count, 11, counter[0] + (counter[1] << 64), wide)
     )
     assert values.abs().max() < 2
+
+
+@pytest.mark.parametrize("wide", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("bits", [32, 64, 96, 128])
+def test_carries_between_counter_words(bits, wide, device):
+    group_size = 16 // wide.itemsize
+    # The carry comes at a group's first or second block, and many keys make some group need that.
+    for group, block, key in itertools.product([0, 5, 511, 512], [0, 1], range(24)):
+        counter = (2**bits - 64 * group_size * group - block) % 2**128
+        count = 520 * group_size
+        values = draw(count, wide, key, (counter % 2**64, counter >> 64))
+        assert_stream(values, reference.truncated_normal(count, key, counter, wide))
 
 
 def test_the_float32_stream_never_changes(device):

@@ -194,11 +194,11 @@ NORMOPS_INLINE SineCosine<V> sine_cosine(V angle) {
 
   // Bit 0 of the quadrant swaps the two; bit 1 negates the sine, and the cosine a quadrant sooner.
   constexpr int kToSign = 8 * sizeof(ScalarOf<V>) - 2;
-  const BitsOf<V> quadrant = to_bits(rounded);
-  const auto swapped = (quadrant & 1) != 0;
-  return {
-      reinterpret<V>(to_bits(swapped ? cosine : sine) ^ ((quadrant << kToSign) & F::kSign)),
-      reinterpret<V>(to_bits(swapped ? sine : cosine) ^ (((quadrant + 1) << kToSign) & F::kSign))};
+  const BitsOf<V> odd = to_bits(rounded) << (kToSign + 1);
+  const BitsOf<V> sine_sign = (to_bits(rounded) << kToSign) & F::kSign;
+  const auto swapped = reinterpret<IndexOf<V>>(odd) < 0;
+  return {reinterpret<V>(to_bits(swapped ? cosine : sine) ^ sine_sign),
+          reinterpret<V>(to_bits(swapped ? sine : cosine) ^ sine_sign ^ odd)};
 }
 
 }  // namespace normops

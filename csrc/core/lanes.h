@@ -27,11 +27,6 @@
 
 namespace normops {
 
-template <class Word>
-struct WideProduct {
-  Word low, high;
-};
-
 // The scalar case. cpu/simd/vector.h specializes it for vectors.
 template <class V>
 struct Lanes {
@@ -48,9 +43,8 @@ struct Lanes {
   static NORMOPS_INLINE V erfc(V x) { return std::erfc(x); }
   static NORMOPS_INLINE V larger(V a, V b) { return a > b ? a : b; }
   static NORMOPS_INLINE V smaller(V a, V b) { return a < b ? a : b; }
-  static NORMOPS_INLINE WideProduct<Bits> multiply_words(Bits word, uint32_t factor) {
-    const uint64_t product = uint64_t{word} * factor;
-    return {static_cast<uint32_t>(product), static_cast<uint32_t>(product >> 32)};
+  static NORMOPS_INLINE uint64_t multiply_low_halves(uint64_t wide, uint32_t factor) {
+    return uint64_t{static_cast<uint32_t>(wide)} * factor;
   }
 };
 

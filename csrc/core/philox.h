@@ -1,4 +1,4 @@
-// Philox4x32-10 (Salmon et al., 2011). Each lane of V holds one 32-bit word, whatever its width.
+// Philox4x32-10 (Salmon et al., 2011).
 #pragma once
 
 #include "core/lanes.h"
@@ -9,39 +9,54 @@ namespace normops {
 struct Counter {
   uint64_t low, high;
 
+  NORMOPS_INLINE Counter plus(uint64_t steps) const {
+    const uint64_t sum = low + steps;
+    return {sum, high + (sum < low ? 1 : 0)};
+  }
+
   // This plus `steps` * 2^`shift`, for a shift from 1 to 63.
   NORMOPS_INLINE Counter advanced(uint64_t steps, int shift) const {
-    const uint64_t sum = low + (steps << shift);
-    return {sum, high + (steps >> (64 - shift)) + (sum < low ? 1 : 0)};
+    return Counter{low, high + (steps >> (64 - shift))}.plus(steps << shift);
   }
 };
 
+// Each lane holds one 32-bit word. In a wider lane that is the low half, and the rest is arbitrary.
 template <class V>
 struct PhiloxBlock {
   BitsOf<V> word[4];
 };
 
-// The random block at `counter` + `steps`, with `steps` below 2^32.
-template <class V>
-NORMOPS_INLINE PhiloxBlock<V> philox(uint64_t key, Counter counter, BitsOf<V> steps) {
-  using Word = BitsOf<V>;
-  const uint64_t parts[4] = {counter.low, counter.low >> 32, counter.high, counter.high >> 32};
-  PhiloxBlock<V> block;
-  Word carry = steps;
-  for (int i = 0; i < 4; ++i) {
-    block.word[i] = (carry + static_cast<uint32_t>(parts[i])) & 0xFFFFFFFFU;
-    carry = block.word[i] < carry ? Word{} + 1 : Word{};
+// The random blocks at `counter` with other lowest words, one for each of the 64-bit lanes. Those
+// hold a whole product, so that no round has to take products apart and pack the halves.
+template <class Wide>
+NORMOPS_INLINE PhiloxBlock<Wide> philox_wide(uint64_t key, Counter counter, BitsOf<Wide> lowest) {
+  using Bits = BitsOf<Wide>;
+  PhiloxBlock<Wide> block{
+      {lowest, Bits{} + (counter.low >> 32), Bits{} + counter.high, Bits{} + (counter.high >> 32)}};
+  const auto take_round = [&](uint64_t first_keys, uint64_t second_keys) NORMOPS_BODY {
+    const Bits first = Lanes<Wide>::multiply_low_halves(block.word[2], 0xCD9E8D57U) ^ first_keys;
+    const Bits second = Lanes<Wide>::multiply_low_halves(block.word[0], 0xD2511F53U) ^ second_keys;
+    block = {{(first >> 32) ^ block.word[1], first, (second >> 32) ^ block.word[3], second}};
+  };
+  // A product's high half meets this round's key, and its low half the next round's. So one
+  // exclusive or does for both rounds.
+  const auto keys_from = [](uint32_t round, uint64_t word, uint32_t increment) NORMOPS_BODY {
+    const uint32_t now = static_cast<uint32_t>(word) + round * increment;
+    return uint64_t{now} << 32 | (now + increment);
+  };
+  for (uint32_t round = 0; round < 10; round += 2) {
+    take_round(keys_from(round, key, 0x9E3779B9U), keys_from(round, key >> 32, 0xBB67AE85U));
+    take_round(0, 0);
   }
+  return block;
+}
 
-  auto key_low = static_cast<uint32_t>(key);
-  auto key_high = static_cast<uint32_t>(key >> 32);
-  for (int round = 0; round < 10; ++round) {
-    const auto first = Lanes<V>::multiply_words(block.word[0], 0xD2511F53U);
-    const auto second = Lanes<V>::multiply_words(block.word[2], 0xCD9E8D57U);
-    block = {{second.high ^ block.word[1] ^ key_low, second.low,
-              first.high ^ block.word[3] ^ key_high, first.low}};
-    key_low += 0x9E3779B9U;
-    key_high += 0xBB67AE85U;
+template <class S>
+NORMOPS_INLINE PhiloxBlock<S> philox(uint64_t key, Counter counter) {
+  const PhiloxBlock<double> wide = philox_wide<double>(key, counter, counter.low);
+  PhiloxBlock<S> block;
+  for (int i = 0; i < 4; ++i) {
+    block.word[i] = static_cast<uint32_t>(wide.word[i]);
   }
   return block;
 }

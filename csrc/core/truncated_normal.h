@@ -38,8 +38,10 @@ NORMOPS_INLINE Uniforms<V> uniforms(const PhiloxBlock<V>& block, [[maybe_unused]
         multiply_add<Fusing::Always>(turn, splat<V>(0x1.921fb6p+2), turn * -0x1.777a5cp-23F);
     return {larger(mantissa_fraction<V>(block.word[2 * pair]), least), angle};
   } else {
-    return {larger(mantissa_fraction<V>((block.word[0] << 32) | block.word[1]), least),
-            mantissa_fraction<V>((block.word[2] << 32) | block.word[3]) * 6.283185307179586};
+    const auto fraction_from = [&](int i) NORMOPS_BODY {
+      return mantissa_fraction<V>(block.word[i] << 32 | (block.word[i + 1] & 0xFFFFFFFFU));
+    };
+    return {larger(fraction_from(0), least), fraction_from(2) * 6.283185307179586};
   }
 }
 
@@ -48,13 +50,30 @@ struct Candidates {
   V value[Stream<V>::kGroupSize];
 };
 
+// A block halfway through Box-Muller: a point for each pair of candidates.
 template <class V>
-NORMOPS_INLINE Candidates<V> candidates(const PhiloxBlock<V>& block) {
-  Candidates<V> result;
-  for (int pair = 0; pair < Stream<V>::kGroupSize / 2; ++pair) {
+struct PolarPoints {
+  static constexpr int kCount = Stream<V>::kGroupSize / 2;
+  V squared_radius[kCount], angle[kCount];
+};
+
+template <class V>
+NORMOPS_INLINE PolarPoints<V> polar_points(const PhiloxBlock<V>& block) {
+  PolarPoints<V> points;
+  for (int pair = 0; pair < PolarPoints<V>::kCount; ++pair) {
     const Uniforms<V> source = uniforms(block, pair);
-    const V radius = square_root(logarithm<Fusing::Always>(source.u) * splat<V>(-2));
-    const SineCosine<V> direction = sine_cosine(source.angle);
+    points.squared_radius[pair] = logarithm<Fusing::Always>(source.u) * splat<V>(-2);
+    points.angle[pair] = source.angle;
+  }
+  return points;
+}
+
+template <class V>
+NORMOPS_INLINE Candidates<V> candidates(const PolarPoints<V>& points) {
+  Candidates<V> result;
+  for (int pair = 0; pair < PolarPoints<V>::kCount; ++pair) {
+    const V radius = square_root(points.squared_radius[pair]);
+    const SineCosine<V> direction = sine_cosine(points.angle[pair]);
     result.value[2 * pair] = direction.sine * radius;
     result.value[2 * pair + 1] = direction.cosine * radius;
   }
@@ -78,7 +97,7 @@ NORMOPS_INLINE S precise_candidate(const PhiloxBlock<S>& block, int position) {
 // The block's candidates, each on the side of the bound where TensorFlow has it.
 template <class S>
 NORMOPS_INLINE Candidates<S> settled_candidates(const PhiloxBlock<S>& block) {
-  Candidates<S> drawn = candidates(block);
+  Candidates<S> drawn = candidates(polar_points(block));
   for (int i = 0; i < Stream<S>::kGroupSize; ++i) {
     if (distance_to_bound(drawn.value[i]) < Stream<S>::kDoubt) {
       drawn.value[i] = precise_candidate(block, i);
@@ -103,7 +122,7 @@ NORMOPS_INLINE Candidates<S> draw_group(uint64_t key, Counter counter) {
   Candidates<S> group{};
   IndexOf<S> filled = 0;
   for (uint32_t step = 0; filled < Stream<S>::kGroupSize; ++step) {
-    for (const S value : settled_candidates(philox<S>(key, counter, step)).value) {
+    for (const S value : settled_candidates(philox<S>(key, counter.plus(step))).value) {
       offer(group, filled, value);
     }
   }

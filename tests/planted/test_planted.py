@@ -184,10 +184,17 @@ BUGS = {
         "tests/test_stores.py",
         "baseline",
     ),
-    "Philox drops a carry within a group": Bug(
+    "Philox drops the carry into the high word": Bug(
         "core/philox.h",
-        "block.word[i] < carry ? Word{} + 1 : Word{}",
-        "Word{}",
+        "high + (sum < low ? 1 : 0)",
+        "high",
+        "cpu/kernels/truncated_normal.cpp",
+        "tests/test_truncated_normal.py",
+    ),
+    "lanes miss a carry within a batch's last group": Bug(
+        "cpu/kernels/truncated_normal.cpp",
+        "static_cast<uint32_t>(groups) << Stream<S>::kGroupShift",
+        "static_cast<uint32_t>(groups - 1) << Stream<S>::kGroupShift",
         "cpu/kernels/truncated_normal.cpp",
         "tests/test_truncated_normal.py",
     ),

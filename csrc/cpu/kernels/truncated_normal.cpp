@@ -20,6 +20,31 @@ class GroupBatch {
   static constexpr int kMostGroups = 512;
 
   GroupBatch(uint64_t key, Counter first, int groups) : key_(key), first_(first) {
+    // Lanes differ in the counter's lowest word alone, which wraps in one batch of 32768 at most.
+    const auto steps = static_cast<uint32_t>(groups) << Stream<S>::kGroupShift;
+    if (static_cast<uint32_t>(first.low) <= UINT32_MAX - steps) {
+      draw_in_lanes(groups);
+      return;
+    }
+    for (int group = 0; group < groups; ++group) {
+      draw_alone(group);
+    }
+  }
+
+  const S* values() const { return values_; }
+
+ private:
+  using V = Vector<S>;
+  using Bits = BitsOf<V>;
+
+  static constexpr int kStride = 2 * kWidth<V>;
+
+  __attribute__((noinline)) void draw_alone(uint64_t group) {
+    const Candidates<S> drawn = draw_group<S>(key_, first_.advanced(group, Stream<S>::kGroupShift));
+    std::memcpy(values_ + group * kGroupSize, drawn.value, sizeof drawn);
+  }
+
+  void draw_in_lanes(int groups) {
     const auto numbers_from = [](int group) NORMOPS_BODY {
       return reinterpret<Bits>(lane_numbers<V>() + group);
     };
@@ -56,34 +81,52 @@ class GroupBatch {
     }
   }
 
-  const S* values() const { return values_; }
-
- private:
-  using V = Vector<S>;
-  using Bits = BitsOf<V>;
-
-  static constexpr int kStride = 2 * kWidth<V>;
+  // Block `step` of each lane's group.
+  NORMOPS_INLINE PhiloxBlock<V> blocks_of(Bits groups, uint32_t step) const {
+    using Wide = Vector<double>;
+    const Bits lowest =
+        (groups << Stream<S>::kGroupShift) + (static_cast<uint32_t>(first_.low) + step);
+    if constexpr (kIsFloat32<S>) {
+      // Spread out and packed again within blocks of 16 bytes, where shuffles are cheapest.
+      const auto from_spread = [&](Bits spread) NORMOPS_BODY {
+        return reinterpret<std::array<V, 4>>(
+            philox_wide<Wide>(key_, first_, reinterpret<BitsOf<Wide>>(spread)));
+      };
+      const auto lower = from_spread(shuffle<Zip<4, 0>>(lowest, lowest));
+      const auto upper = from_spread(shuffle<Zip<4, 1>>(lowest, lowest));
+      PhiloxBlock<V> block;
+      unrolled<4>([&](int i) NORMOPS_BODY {
+        block.word[i] = to_bits(shuffle<UnzipBlocks<4, 0>>(lower[i], upper[i]));
+      });
+      return block;
+    } else {
+      return philox_wide<Wide>(key_, first_, lowest);
+    }
+  }
 
   // Calls take(i, candidates) for block `step` of the groups numbers_from(i), a vector's worth at a
   // time, up to `count` or a little beyond.
   //
-  // Ten rounds of Philox, then a logarithm and a root, are too long a chain for the CPU to see
-  // past. So they are two loops, each over two vectors at a time.
+  // Ten rounds of Philox, then a logarithm, then a root are too long a chain for the CPU to see
+  // past. So they are three loops, each over two vectors at a time.
   template <class NumbersFrom, class Take>
   NORMOPS_INLINE void draw(int count, uint32_t step, const NumbersFrom& numbers_from,
                            const Take& take) const {
-    const auto block_from = [&](int i) NORMOPS_BODY {
-      return philox<V>(key_, first_, (numbers_from(i) << Stream<S>::kGroupShift) + step);
-    };
+    const int strides = divide_up(count, kStride);
     std::array<PhiloxBlock<V>, 2> blocks[kMostGroups / kStride];
-    for (int i = 0; i < count; i += kStride) {
-      blocks[i / kStride] = {block_from(i), block_from(i + kWidth<V>)};
+    for (int i = 0; i < strides; ++i) {
+      blocks[i] = {blocks_of(numbers_from(i * kStride), step),
+                   blocks_of(numbers_from(i * kStride + kWidth<V>), step)};
     }
-    for (int i = 0; i < count; i += kStride) {
-      const Candidates<V> first_half = candidates(blocks[i / kStride][0]);
-      const Candidates<V> second_half = candidates(blocks[i / kStride][1]);
-      take(i, first_half);
-      take(i + kWidth<V>, second_half);
+    std::array<PolarPoints<V>, 2> points[kMostGroups / kStride];
+    for (int i = 0; i < strides; ++i) {
+      points[i] = {polar_points(blocks[i][0]), polar_points(blocks[i][1])};
+    }
+    for (int i = 0; i < strides; ++i) {
+      const Candidates<V> first_half = candidates(points[i][0]);
+      const Candidates<V> second_half = candidates(points[i][1]);
+      take(i * kStride, first_half);
+      take(i * kStride + kWidth<V>, second_half);
     }
   }
 
@@ -126,8 +169,7 @@ class GroupBatch {
       if (filled[lane] >= kGroupSize && clearance[lane] >= Stream<S>::kDoubt) {
         std::memcpy(group, by_group + lane * kGroupSize, sizeof(Candidates<S>));
       } else {
-        const Counter counter = first_.advanced(groups[lane], Stream<S>::kGroupShift);
-        std::memcpy(group, draw_group<S>(key_, counter).value, sizeof(Candidates<S>));
+        draw_alone(groups[lane]);
       }
     }
   }

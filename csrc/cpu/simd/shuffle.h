@@ -51,12 +51,11 @@ struct Unzip {
   static constexpr int source(int lane, int /*width*/) { return 2 * lane + kOdd; }
 };
 
-// The same within each half of the two vectors.
-template <int kOdd>
-struct UnzipHalves {
+// The same within each block of the two vectors.
+template <int kBlock, int kOdd>
+struct UnzipBlocks {
   static constexpr int source(int lane, int width) {
-    const int half = width / 2;
-    return lane % half / (half / 2) * width + lane / half * half + 2 * lane % half + kOdd;
+    return lane % kBlock / (kBlock / 2) * width + lane / kBlock * kBlock + 2 * lane % kBlock + kOdd;
   }
 };
 
@@ -68,7 +67,8 @@ struct SwapMiddleOfFour {
 template <int kOdd, class V>
 NORMOPS_INLINE V unzip(V a, V b) {
   if constexpr (sizeof(V) == 32) {
-    const auto quarters = reinterpret<Vector<double, 4>>(shuffle<UnzipHalves<kOdd>>(a, b));
+    const auto quarters =
+        reinterpret<Vector<double, 4>>(shuffle<UnzipBlocks<kWidth<V> / 2, kOdd>>(a, b));
     return reinterpret<V>(shuffle<SwapMiddleOfFour>(quarters, quarters));
   } else {
     return shuffle<Unzip<kOdd>>(a, b);

@@ -171,42 +171,12 @@ struct VectorLanes {
   }
 #endif
 
-  static NORMOPS_INLINE WideProduct<Bits> multiply_words(Bits words, uint32_t factor) {
-    const auto pairs = reinterpret<Pairs>(words);
-    const Pairs even = multiply_low_halves(pairs, factor);
-    if constexpr (sizeof(S) == 8) {
-      return {even & 0xFFFFFFFFU, even >> 32};
-    } else {
-      const Pairs odd = multiply_low_halves(pairs >> 32, factor);
-#ifdef __AVX512F__
-      const auto a = reinterpret<__m512i>(even);
-      const auto b = reinterpret<__m512i>(odd);
-      return {reinterpret<Bits>(_mm512_mask_shuffle_epi32(a, 0xAAAA, b, _MM_PERM_CDAB)),
-              reinterpret<Bits>(_mm512_mask_shuffle_epi32(b, 0x5555, a, _MM_PERM_CDAB))};
-#elif defined(__AVX2__)
-      const auto alternate = [](Pairs lower, Pairs upper) NORMOPS_BODY {
-        return reinterpret<Bits>(
-            _mm256_blend_epi32(reinterpret<__m256i>(lower), reinterpret<__m256i>(upper), 0xAA));
-      };
-      return {alternate(even, odd << 32), alternate(even >> 32, odd)};
-#else
-      constexpr uint64_t kLow = 0xFFFFFFFFU;
-      return {reinterpret<Bits>((even & kLow) | (odd << 32)),
-              reinterpret<Bits>((even >> 32) | (odd & ~kLow))};
-#endif
-    }
-  }
-
- private:
-  using Pairs = Vector<uint64_t>;
-
-  static NORMOPS_INLINE Pairs multiply_low_halves(Pairs pairs, uint32_t factor) {
+  static NORMOPS_INLINE Bits multiply_low_halves(Bits wide, uint32_t factor) {
 #ifdef NORMOPS_X86
     using Native = Vector<long long>;
-    return reinterpret<Pairs>(
-        NORMOPS_X86(mul_epu32)(reinterpret<Native>(pairs), Native{} + factor));
+    return reinterpret<Bits>(NORMOPS_X86(mul_epu32)(reinterpret<Native>(wide), Native{} + factor));
 #else
-    return (pairs & 0xFFFFFFFFU) * factor;
+    return (wide & 0xFFFFFFFFU) * factor;
 #endif
   }
 };

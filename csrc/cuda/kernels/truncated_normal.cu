@@ -32,7 +32,7 @@ struct TruncatedNormalKernel {
     uint32_t step = 0;
     for (int group = static_cast<int>(threadIdx.x); group < groups;) {
       const Counter counter = start.advanced(first_group + group, Stream<S>::kGroupShift);
-      const Candidates<S> offered = settled_candidates(philox<S>(key, counter, step));
+      const Candidates<S> offered = settled_candidates(philox<S>(key, counter.plus(step)));
       NORMOPS_UNROLL
       for (const S value : offered.value) {
         if (filled < kGroupSize && magnitude(value) < Stream<S>::kBound) {
