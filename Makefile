@@ -22,7 +22,7 @@ WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
 
 .PHONY: run build clean lint tidy format bench bench-overhead bench-models gpu-check
 .PHONY: test test-slow test-models test-large test-long test-install test-sanitized test-planted
-.PHONY: test-platforms test-matrix test-emulated test-cuda-build
+.PHONY: test-platforms test-avx512 test-matrix test-emulated test-cuda-build
 
 run: build
 	$(PY) -m torch_normops
@@ -55,6 +55,10 @@ test-planted: build
 
 test-platforms: build
 	$(PARALLEL_PYTEST) tests/platforms $(ARGS)
+
+test-avx512: build
+	$(MAKE) -j$(CORES) -f tests/avx512/Makefile
+	$(PYTEST) tests/avx512 $(ARGS)
 
 test-matrix: export PATH := $(ACTIVE_PATH)
 test-matrix:

@@ -16,6 +16,11 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 CPU_KERNELS := $(wildcard csrc/cpu/kernels/*.cpp)
 CPU_FLAGS := $(COMMON_FLAGS) -Wno-psabi -fno-math-errno -fvisibility=hidden -Icsrc \
 	-isystem $(TORCH)/include
+# Compiling takes longer than the tests. Without forced inlining, with the checks as calls, and with
+# none on every use of a pointer or a local variable, it is ten times as fast.
+SANITIZED_CPU_FLAGS := $(CPU_FLAGS) $(SANITIZE) -O1 -g1 -DNORMOPS_BODY= \
+	--param=asan-instrumentation-with-call-threshold=0 -fno-sanitize-address-use-after-scope \
+	-fno-sanitize=alignment,null,object-size,pointer-overflow,vptr
 INSTRUCTION_SETS := baseline $(if $(filter x86_64,$(shell uname -m)),avx2 avx512)
 avx2_FLAGS := -march=x86-64-v3
 avx512_FLAGS := -march=x86-64-v4

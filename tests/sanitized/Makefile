@@ -2,11 +2,7 @@
 OUT := build/sanitized
 include tests/variants.mk
 
-# Compiling takes longer than the tests. Without forced inlining, with the checks as calls, and with
-# none on every use of a pointer or a local variable, it is ten times as fast.
-FLAGS := $(CPU_FLAGS) $(SANITIZE) -O1 -g1 -DNORMOPS_BODY= \
-	--param=asan-instrumentation-with-call-threshold=0 -fno-sanitize-address-use-after-scope \
-	-fno-sanitize=alignment,null,object-size,pointer-overflow,vptr
+FLAGS := $(SANITIZED_CPU_FLAGS)
 LINK_FLAGS := $(SANITIZE)
 
 # The narrowest vectors and the widest. A set between them takes as long again, and differs only
