@@ -32,9 +32,14 @@ int packs_per_thread(const Geometry& geometry, const Footprint& footprint, const
       std::min<int64_t>(std::max<int64_t>(share, T::kLeastPacks), footprint.thread_packs));
 }
 
+int in_whole_warps(int64_t threads) { return static_cast<int>(divide_up(threads, kWarp) * kWarp); }
+
 int team_of_at_least(int64_t threads) {
-  return threads <= kWarp ? power_of_two_from(threads, kWarp)
-                          : static_cast<int>(divide_up(threads, kWarp) * kWarp);
+  return threads <= kWarp ? power_of_two_from(threads, kWarp) : in_whole_warps(threads);
+}
+
+RowPlan plan_whole_rows(const Geometry& geometry, const Grid& grid, int team) {
+  return {grid, team, static_cast<int>(geometry.reduced), 1};
 }
 
 RowPlan plan_split_rows(const Geometry& geometry, const Footprint& footprint, int depth) {
@@ -61,11 +66,9 @@ RowPlan plan_rows(const Geometry& geometry, const Footprint& footprint, const Ca
   if (wanted <= kWarp) {
     const int team = std::max(power_of_two_from(divide_up(packs, T::kLeastPacks), T::kLineTeam),
                               team_of_at_least(wanted));
-    return {{team < kWarp ? Regime::PartialWarpRows : Regime::WarpRows,
-             divide_up(geometry.outer, T::kWarpRowsThreads / team), T::kWarpRowsThreads, 0},
-            team,
-            static_cast<int>(geometry.reduced),
-            1};
+    const Regime regime = team < kWarp ? Regime::PartialWarpRows : Regime::WarpRows;
+    const int64_t blocks = divide_up(geometry.outer, T::kWarpRowsThreads / team);
+    return plan_whole_rows(geometry, {regime, blocks, T::kWarpRowsThreads, 0}, team);
   }
 
   if (packs > footprint.most_team * footprint.thread_packs ||
@@ -73,10 +76,8 @@ RowPlan plan_rows(const Geometry& geometry, const Footprint& footprint, const Ca
     return plan_split_rows(geometry, footprint, depth);
   }
   const int team = std::min(team_of_at_least(wanted), footprint.most_team);
-  return {{Regime::BlockRows, geometry.outer, team, kRowSharedBytes},
-          team,
-          static_cast<int>(geometry.reduced),
-          1};
+  const Grid grid{Regime::BlockRows, geometry.outer, team, kRowSharedBytes};
+  return plan_whole_rows(geometry, grid, team);
 }
 
 std::optional<RowPlan> plan_families(const Geometry& geometry, int64_t family_rows,
@@ -94,11 +95,9 @@ std::optional<RowPlan> plan_families(const Geometry& geometry, int64_t family_ro
       break;  // most of even the smallest block would be idle
     }
     if (busy <= kMostRowThreads) {
-      const auto threads = static_cast<int>(divide_up(busy, kWarp) * kWarp);
-      return RowPlan{{Regime::BlockRows, geometry.outer / family_rows, threads, kRowSharedBytes},
-                     team,
-                     static_cast<int>(geometry.reduced),
-                     1};
+      const int64_t blocks = geometry.outer / family_rows;
+      const Grid grid{Regime::BlockRows, blocks, in_whole_warps(busy), kRowSharedBytes};
+      return plan_whole_rows(geometry, grid, team);
     }
   }
   return std::nullopt;

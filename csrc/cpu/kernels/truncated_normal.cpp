@@ -96,7 +96,7 @@ class GroupBatch {
       const auto upper = from_spread(shuffle<Zip<4, 1>>(lowest, lowest));
       PhiloxBlock<V> block;
       unrolled<4>([&](int i) NORMOPS_BODY {
-        block.word[i] = to_bits(shuffle<UnzipBlocks<4, 0>>(lower[i], upper[i]));
+        block.word[i] = to_bits(shuffle<Unzip<4, 0>>(lower[i], upper[i]));
       });
       return block;
     } else {

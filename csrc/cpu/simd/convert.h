@@ -75,8 +75,10 @@ NORMOPS_INLINE Vector<long long> round_halves(Halves high, Halves low) {
 
 NORMOPS_INLINE std::array<Shorts, 2> narrow_bfloat16(Floats x, Floats y) {
 #ifdef __AVX512F__
-  const Halves high = shuffle<Unzip<1>>(reinterpret<Halves>(x), reinterpret<Halves>(y));
-  const Halves low = shuffle<Unzip<0>>(reinterpret<Halves>(x), reinterpret<Halves>(y));
+  const Halves high =
+      shuffle<Unzip<kWidth<Halves>, 1>>(reinterpret<Halves>(x), reinterpret<Halves>(y));
+  const Halves low =
+      shuffle<Unzip<kWidth<Halves>, 0>>(reinterpret<Halves>(x), reinterpret<Halves>(y));
 #else
   // AVX2 shuffles within 128 bits, so the quarters are put in order only once, at the end.
   const __m256i by_half = _mm256_broadcastsi128_si256(

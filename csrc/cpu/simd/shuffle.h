@@ -45,15 +45,9 @@ struct Zip {
   }
 };
 
-// The even (0) or odd (1) lanes of one vector, then of the other.
-template <int kOdd>
-struct Unzip {
-  static constexpr int source(int lane, int /*width*/) { return 2 * lane + kOdd; }
-};
-
-// The same within each block of the two vectors.
+// Each block gets the even (0) or odd (1) lanes of that block of one vector, then of the other.
 template <int kBlock, int kOdd>
-struct UnzipBlocks {
+struct Unzip {
   static constexpr int source(int lane, int width) {
     return lane % kBlock / (kBlock / 2) * width + lane / kBlock * kBlock + 2 * lane % kBlock + kOdd;
   }
@@ -63,15 +57,14 @@ struct SwapMiddleOfFour {
   static constexpr int source(int lane, int /*width*/) { return lane / 2 + lane % 2 * 2; }
 };
 
-// With AVX2, GCC would make two slow permutations and a blend of Unzip.
+// With AVX2, GCC would make two slow permutations and a blend of a whole-vector Unzip.
 template <int kOdd, class V>
 NORMOPS_INLINE V unzip(V a, V b) {
   if constexpr (sizeof(V) == 32) {
-    const auto quarters =
-        reinterpret<Vector<double, 4>>(shuffle<UnzipBlocks<kWidth<V> / 2, kOdd>>(a, b));
+    const auto quarters = reinterpret<Vector<double, 4>>(shuffle<Unzip<kWidth<V> / 2, kOdd>>(a, b));
     return reinterpret<V>(shuffle<SwapMiddleOfFour>(quarters, quarters));
   } else {
-    return shuffle<Unzip<kOdd>>(a, b);
+    return shuffle<Unzip<kWidth<V>, kOdd>>(a, b);
   }
 }
 

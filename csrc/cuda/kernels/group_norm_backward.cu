@@ -53,7 +53,7 @@ struct WholeGroupKernel {
   static constexpr int kMostThreads = kMostRowThreads;
   static constexpr int kLeastBlocks = 1;
 
-  Op op;
+  GroupTables<T> tables;
   GroupNormBackwardArgs args;
   Buffers<T> io;
   RowPlan plan;
@@ -64,18 +64,17 @@ struct WholeGroupKernel {
     const int thread = static_cast<int>(threadIdx.x);
     const unsigned group = blockIdx.x;
     const int channel = team.quotient(thread);
-    const int64_t channels = op.tables.group_channels.value;
+    const int64_t channels = tables.group_channels.value;
     const Seat seat{group * channels + channel, 0, channel < channels, thread - channel * plan.team,
                     channel * plan.team / kWarp};
 
     using Held = Registers<Op, Buffers<T>>;
-    const typename Held::Slice slice(seat, plan, op.tables.pixels.value, io);
+    const typename Held::Slice slice(seat, plan, tables.pixels.value, io);
     const Held held(io, slice);
-    const GroupScale<S> scale = op.tables.scale_of(group);
-    const int64_t parameter = op.tables.channels.remainder(slice.line);
-    const S weight = parameter_at<T>(op.tables.weight, parameter, 1);
-    const ChannelNorm<kActivation, S> norm(scale.mean, scale.inverse_deviation, weight,
-                                           parameter_at<T>(op.tables.bias, parameter, 0));
+    const GroupScale<S> scale = tables.scale_of(group);
+    const int64_t parameter = tables.channels.remainder(slice.line);
+    const S weight = parameter_at<T>(tables.weight, parameter, 1);
+    const auto norm = tables.template norm<kActivation>(scale, parameter);
 
     const GradientSums<S> sums = Op::fold_with(norm, slice, held);
     const GradientSums<S> total = merge_team(
@@ -167,9 +166,7 @@ void differentiate(const GroupNormBackwardArgs& args) {
     if (const auto plan = plan_families(geometry, shape.channels_per_group(), footprint_of<Op>(io),
                                         current_card())) {
       const Scratch<GradientSums<S>> partials(geometry.outer);
-      launch(
-          WholeGroupKernel<T, kActivation>{{{}, tables, nullptr}, args, io, *plan, partials.get()},
-          plan->grid);
+      launch(WholeGroupKernel<T, kActivation>{tables, args, io, *plan, partials.get()}, plan->grid);
       return sum_over_batch<T>({args, tables, partials.get(), Divisor(1)});
     }
   }
