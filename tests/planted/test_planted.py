@@ -140,6 +140,13 @@ BUGS = {
         "cpu/kernels/group_norm.cpp",
         "tests/test_group_norm_in_place.py",
     ),
+    "packed rows overlap in place": Bug(
+        "cpu/walk/buffers.h",
+        "/*may_overlap=*/!is_in_place()",
+        "/*may_overlap=*/true",
+        "cpu/kernels/group_norm.cpp",
+        "tests/test_group_norm_in_place.py",
+    ),
     "a copied strip's scale falls on the next strip": Bug(
         "cpu/walk/kept_columns.h",
         "(rows + 1) | 1",

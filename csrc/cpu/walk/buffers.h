@@ -12,6 +12,9 @@ namespace normops::cpu::NORMOPS_ISA {
 // How far ahead to prefetch in a long run of memory. This was the best of 1K to 64K elements.
 inline constexpr int64_t kPrefetchElements = 4096;
 
+// A fresh result is seldom in cache. Then prefetching this far saves a quarter or more.
+inline constexpr int64_t kResultAhead = 2048;
+
 // The distance from a pass over `elements` to what it should prefetch: the same place in the next
 // unit, so that the first pass over that finds it in cache, unless the two would crowd even L3.
 inline int64_t prefetch_distance(int64_t elements) {
@@ -84,11 +87,12 @@ struct Buffers {
   template <class Value>
   NORMOPS_INLINE void write_steps(const RowSlice<V, PackedLanes<V>>& slice,
                                   const Value& value) const {
-    const int64_t last_whole = is_in_place() ? -1 : slice.end() - kWidth<V>;
-    slice.for_each_run([&](std::array<Position, 1> run) NORMOPS_BODY {
-      run[0].lanes = run[0].offset <= last_whole ? kWidth<V> : run[0].lanes;
+    const auto write = [&](const auto& run) NORMOPS_BODY {
+      prefetch_lines(result, run[0].offset + kResultAhead,
+                     sizeof run / sizeof(Position) * kWidth<V>);
       write_run(run, value, /*streamed=*/false);
-    });
+    };
+    slice.for_each_run(write, /*may_overlap=*/!is_in_place());
   }
 
   template <class At, size_t kCount, class Value>

@@ -136,22 +136,24 @@ struct RowSlice {
     return a;
   }
 
+  // With `may_overlap`, a step of packed rows reaches into the next to be a whole vector.
   template <class Visit>
-  NORMOPS_INLINE void for_each_run(const Visit& visit) const {
+  NORMOPS_INLINE void for_each_run(const Visit& visit, bool may_overlap = false) const {
+    constexpr int kSteps = kRunSteps<V> > 2 ? 4 : 2;
     const int64_t stride = lanes.step_elements();
     const int64_t stop = end();
+    const int64_t whole_stop = may_overlap || stride == kWidth<V> ? stop : offset;
+    const int64_t run_elements = (kSteps - 1) * stride + kWidth<V>;
     int64_t next = offset;
     int64_t step = 0;
-    if constexpr (kIsPlain) {
-      constexpr int kSteps = kRunSteps<V> > 2 ? 4 : 2;
-      for (; next + kSteps * stride <= stop; next += kSteps * stride, step += kSteps) {
-        visit(array_of<kSteps>(
-            [&](int i) NORMOPS_BODY { return Position{next + i * stride, kWidth<V>, step + i}; }));
-      }
+    for (; next + run_elements <= whole_stop; next += kSteps * stride, step += kSteps) {
+      visit(array_of<kSteps>(
+          [&](int i) NORMOPS_BODY { return Position{next + i * stride, kWidth<V>, step + i}; }));
     }
 #pragma GCC unroll 1
     for (; next < stop; next += stride) {
-      visit(std::array{Position{next, static_cast<int>(smaller(stride, stop - next)), step++}});
+      const int64_t most = next + kWidth<V> <= whole_stop ? kWidth<V> : stride;
+      visit(std::array{Position{next, static_cast<int>(smaller(most, stop - next)), step++}});
     }
   }
 };

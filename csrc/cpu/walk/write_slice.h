@@ -5,9 +5,6 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
-// A fresh result is seldom in cache. Then prefetching this far saves a quarter or more.
-inline constexpr int64_t kResultAhead = 2048;
-
 // From this length on, a row is worth a partial step that aligns the stores after it.
 template <class V>
 inline constexpr int64_t kLeastAligned = 64 * kWidth<V>;
