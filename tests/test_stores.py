@@ -72,6 +72,8 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
         ("group_norm", (6, 176), torch.clone),
         ("group_norm", (24, 100), channels_last),
         ("group_norm", (120, 100), channels_last),
+        ("group_norm", (144, 100), channels_last),
+        ("group_norm", (192, 100), channels_last),
         ("group_norm_silu", (6, 1040), torch.clone),
         ("group_norm_silu", (48, 100), channels_last),
     ],
@@ -84,7 +86,7 @@ def test_a_result_too_large_for_the_cache_equals_its_parts(name, sample, layout,
         whole = with_gradients(SAMPLEWISE[name], [x], grad)
     parts = [
         with_gradients(SAMPLEWISE[name], [x_part], grad_part)
-        for x_part, grad_part in zip(x.chunk(4), grad.chunk(4), strict=True)
+        for x_part, grad_part in zip(x.chunk(6), grad.chunk(6), strict=True)
     ]
     for result, pieces in zip(whole, zip(*parts, strict=True), strict=True):
         assert torch.equal(result, torch.cat(pieces))

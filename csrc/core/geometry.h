@@ -28,4 +28,8 @@ NORMOPS_INLINE constexpr int64_t divide_up(int64_t total, int64_t part) {
   return (total + part - 1) / part;
 }
 
+NORMOPS_INLINE constexpr int64_t round_up(int64_t total, int64_t multiple) {
+  return divide_up(total, multiple) * multiple;
+}
+
 }  // namespace normops

@@ -38,6 +38,22 @@ size_t caches_in_reach() {
 #endif
 }
 
+// How much of the L3 cache an op may fill before its result streams. Other data needs room too.
+size_t cacheable_bytes() {
+  const size_t cache = last_level_cache_bytes();
+#ifdef __x86_64__
+  // A Xeon's is hardly faster to write than memory. With Ice Lake's 48 MB, two ops in a row were
+  // level at 12 MB each, and won 20 to 30% by streaming from 20 MB on.
+  if (__builtin_cpu_is("icelake-server") ||
+      (__builtin_cpu_is("intel") && __builtin_cpu_supports("avx512bf16"))) {
+    return cache / 3;
+  }
+#endif
+  // With a Zen's 32 MB, streaming lost up to 50% at 20 MB, was about level from 25 to 28, and won
+  // 35% at 32.
+  return cache / 4 * 3;
+}
+
 // A server core of Skylake's design streams 10 to 30% more slowly than it stores. That pays only
 // once there are enough of them to saturate the memory.
 bool streaming_pays() {
@@ -80,10 +96,9 @@ void run_on_threads(int64_t count, int64_t grain, const Body& body) {
 #endif
 }
 
-// A thread then starts on what it still has in cache, but chunks must be long enough to prefetch.
+// With a margin, since the last of a unit's chunks may be short.
 bool applies_backwards(const Workload& work) {
-  constexpr int64_t kLongChunk = 32768;
-  return work.unit_elements / work.chunks >= kLongChunk;
+  return work.unit_elements / work.chunks >= kLongChunk / 4 * 3;
 }
 
 void run_whole_units(const Workload& work, const Phases& phases) {
@@ -108,8 +123,7 @@ void run_whole_units(const Workload& work, const Phases& phases) {
 }
 
 void run_split_units(const Workload& work, const Phases& phases) {
-  const int64_t stride =
-      divide_up(static_cast<int64_t>(work.workspace_bytes), kCacheLine) * kCacheLine;
+  const int64_t stride = round_up(static_cast<int64_t>(work.workspace_bytes), kCacheLine);
   const Scratch scratch(work.units * stride);
   char* workspaces = scratch.as<char>();
   const auto each_unit = [&](UnitPhase phase) {
@@ -166,9 +180,7 @@ Scratch::Scratch(size_t bytes) {
 Scratch::~Scratch() = default;
 
 bool should_stream(size_t bytes) {
-  // Other data needs room there too. With 32 MB, streaming lost up to 50% at 20 MB, was about level
-  // from 25 to 28, and won 35% at 32.
-  static const size_t limit = last_level_cache_bytes() / 4 * 3;
+  static const size_t limit = cacheable_bytes();
   return limit > 0 && bytes > limit * caches_in_reach() && streaming_pays();
 }
 
@@ -188,7 +200,7 @@ bool splits_units(const Workload& work) {
     return false;
   }
   const int64_t threads = at::get_num_threads();
-  const int64_t slots = divide_up(work.units, threads) * threads;
+  const int64_t slots = round_up(work.units, threads);
   return 8 * (slots - work.units) > slots;
 }
 

@@ -50,6 +50,10 @@ struct Workload {
   size_t workspace_bytes;  // per unit, shared by its phases
 };
 
+// Chunks of about this many elements are applied from the last to the first, so that a thread
+// starts on what it still has in cache. Shorter ones would lose more by starting to prefetch anew.
+inline constexpr int64_t kLongChunk = 32768;
+
 using UnitPhase = FunctionRef<int64_t /*unit*/, void* /*workspace*/>;
 using ChunkPhase = FunctionRef<int64_t /*unit*/, int64_t /*chunk*/, void* /*workspace*/>;
 

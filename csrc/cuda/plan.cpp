@@ -32,7 +32,7 @@ int packs_per_thread(const Geometry& geometry, const Footprint& footprint, const
       std::min<int64_t>(std::max<int64_t>(share, T::kLeastPacks), footprint.thread_packs));
 }
 
-int in_whole_warps(int64_t threads) { return static_cast<int>(divide_up(threads, kWarp) * kWarp); }
+int in_whole_warps(int64_t threads) { return static_cast<int>(round_up(threads, kWarp)); }
 
 int team_of_at_least(int64_t threads) {
   return threads <= kWarp ? power_of_two_from(threads, kWarp) : in_whole_warps(threads);

@@ -57,7 +57,7 @@ class GroupBatch {
 
     // Gathered well before `complete` loads them as vectors, which would wait for these stores.
     alignas(V) S first_blocks[kMostGroups * kGroupSize];
-    for (int index = 0; index < divide_up(short_count, kWidth<V>) * kWidth<V>; ++index) {
+    for (int index = 0; index < round_up(short_count, kWidth<V>); ++index) {
       std::memcpy(first_blocks + index * kGroupSize,
                   values_ + short_groups_[smaller(index, short_count - 1)] * kGroupSize,
                   sizeof(Candidates<S>));
