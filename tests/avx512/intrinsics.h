@@ -105,6 +105,24 @@ inline __m512i _mm512_maskz_permutexvar_epi16(uint32_t mask, __m512i sources, __
       mask);
 }
 
+inline __m512i _mm512_mask_shuffle_epi8(__m512i others, uint64_t mask, __m512i x, __m512i sources) {
+  return by_lane::make<__m512i, uint8_t>([&](int i) {
+    const auto source = by_lane::at<uint8_t>(sources, i);
+    by_lane::require(source < 16);
+    return (mask >> i & 1) != 0 ? by_lane::at<uint8_t>(x, i / 16 * 16 + source)
+                                : by_lane::at<uint8_t>(others, i);
+  });
+}
+
+inline __m512 _mm512_mask_broadcast_f32x4(__m512 others, uint32_t mask, __m128 x) {
+  return by_lane::make<__m512, float>(
+      [&](int i) { return (mask >> i & 1) != 0 ? x[i % 4] : others[i]; });
+}
+
+inline __m512 _mm512_maskz_broadcast_f32x4(uint32_t mask, __m128 x) {
+  return _mm512_mask_broadcast_f32x4(__m512{}, mask, x);
+}
+
 inline uint32_t _mm512_movepi32_mask(__m512i x) {
   return by_lane::mask_of(16, [&](int i) { return by_lane::at<int32_t>(x, i) < 0; });
 }

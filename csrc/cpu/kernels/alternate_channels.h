@@ -31,24 +31,25 @@ bool should_alternate_channels(const Tile& tile) {
          tile.rows >= kLeastPixels;
 }
 
-// value_for(channels) gives the function of a position.
-template <class Io, class ValueFor>
+// formula_for(channels) gives a function of the buffers and a position.
+template <class Io, class FormulaFor>
 NORMOPS_INLINE void write_alternate_channels(const Tile tile, const Io& io,
-                                             const ValueFor& value_for) {
+                                             const FormulaFor& formula_for) {
   using V = typename Io::V;
   using BothVectors = Vector<uint16_t, 2 * kWidth<V>>;
-  using Value = decltype(value_for(AlternateChannels<V>{}));
+  using Formula = decltype(formula_for(AlternateChannels<V>{}));
   const int64_t vectors = tile.columns / kWidth<V>;
-  const Scratch scratch(vectors * sizeof(Value));
-  auto* table = scratch.as<Value>();
+  const Scratch scratch(vectors * sizeof(Formula));
+  auto* table = scratch.as<Formula>();
   for (int64_t i = 0; i < vectors; ++i) {
-    new (table + i) Value(value_for(AlternateChannels<V>{i / 2 * 2 * kWidth<V>, i % 2 != 0}));
+    new (table + i) Formula(formula_for(AlternateChannels<V>{i / 2 * 2 * kWidth<V>, i % 2 != 0}));
   }
   const auto write = [&](const auto& slice, int64_t strip) NORMOPS_BODY {
-    const std::array values{table[2 * strip], table[2 * strip + 1]};
+    const std::array formulas{table[2 * strip], table[2 * strip + 1]};
     slice.for_each_run([&](const auto& run) NORMOPS_BODY {
-      io.write_alternate_rows(
-          run, tile.stride, [&](AlternatePosition at) NORMOPS_BODY { return values[at.odd](at); });
+      io.write_alternate_rows(run, tile.stride, [&](AlternatePosition at) NORMOPS_BODY {
+        return formulas[at.odd](io, at);
+      });
     });
   };
   for_each_column_slice<BothVectors, kCrowdedRows>(tile, write);

@@ -17,8 +17,8 @@ struct NormLanes {
   }
 };
 
-// What takes a unit's input to its activation's input: a table in the unit's workspace, with a
-// column for each channel. Parameters that one thread had converted would reach the others slowly.
+// What the backward pass needs of the forward one: a table in the unit's workspace, with a column
+// for each channel. Parameters that one thread had converted would reach the others slowly.
 template <class S>
 struct ChannelNorms {
   static constexpr int64_t kRows = 4;
@@ -53,6 +53,67 @@ struct ChannelNorms {
   NORMOPS_INLINE NormLanes<Vector<S>> of(const Channels& lanes) const {
     return {lanes.read(mean), lanes.read(inverse_deviation), lanes.read(weight), lanes.read(bias)};
   }
+};
+
+// The forward pass's table, for (x - center) * scale + shift.
+//
+// A mean near zero is folded into the shift, whose rounding then adds about as much error as the
+// mean's own did. Where all are, the subtraction can be left out, and the bits stay the same.
+template <class S>
+class ChannelAffine {
+  using V = Vector<S>;
+
+ public:
+  static int64_t bytes_for(int64_t channels) { return kRows * row_for(channels) * sizeof(S); }
+
+  ChannelAffine(void* table, int64_t channels)
+      : table_(static_cast<S*>(table)), row_(row_for(channels)) {}
+
+  const S* center() const { return row(kCenter); }
+  const S* scale() const { return row(kScale); }
+  const S* shift() const { return row(kShift); }
+
+  // As ChannelNorms::fill. Returns whether any center is not zero.
+  bool fill(const GroupNormProblem& problem, int64_t first_channel, int64_t groups,
+            const S* group_mean, const S* group_variance) const {
+    const int64_t size = problem.geometry.channels_per_group();
+    const double eps = problem.eps;
+    store(row(kWeight) + groups * size, V{});
+    store(row(kBias) + groups * size, V{});
+    load_parameter<S>(row(kWeight), problem.weight, first_channel, groups * size, 1);
+    load_parameter<S>(row(kBias), problem.bias, first_channel, groups * size, 0);
+    IndexOf<V> all_folded = V{} == 0;
+    for (int64_t group = 0, first = 0; group < groups; ++group, first += size) {
+      const V mean = splat<V>(group_mean[group]);
+      const V variance = splat<V>(group_variance[group]);
+      const V inverse = splat<V>(inverse_deviation(group_variance[group], eps));
+      // Without eps, so that a constant group gives exactly its bias.
+      const auto is_near_zero = mean * mean < kMostDeviations * kMostDeviations * variance;
+      // What a vector leaves in the next group is overwritten.
+      for (int64_t channel = first; channel < first + size; channel += kWidth<V>) {
+        const V own_scale = load(row(kWeight) + channel) * inverse;
+        const V bias = load(row(kBias) + channel);
+        const V folded_shift = multiply_add(-mean, own_scale, bias);
+        const auto folds = is_near_zero && magnitude(folded_shift) < INFINITY;
+        store(row(kCenter) + channel, folds ? V{} : mean);
+        store(row(kScale) + channel, own_scale);
+        store(row(kShift) + channel, folds ? folded_shift : bias);
+        all_folded &= folds;
+      }
+    }
+    return !all_lanes(all_folded);
+  }
+
+ private:
+  enum Row : uint8_t { kCenter, kScale, kShift, kWeight, kBias, kRows };
+  static constexpr S kMostDeviations = 4;
+
+  // With room for a vector that begins at the last channel.
+  static int64_t row_for(int64_t channels) { return round_up(channels, kWidth<V>) + kWidth<V>; }
+  S* row(Row index) const { return table_ + index * row_; }
+
+  S* table_;
+  int64_t row_;
 };
 
 }  // namespace normops::cpu::NORMOPS_ISA

@@ -183,19 +183,19 @@ class GroupNormBackward {
     const ChannelNorms<S> norms = norms_of(workspace);
     const S* slopes = row(workspace, kSlope);
     const S* offsets = row(workspace, kOffset);
-    const auto value_for = [&](const auto& channels) NORMOPS_BODY {
+    const auto formula_for = [norms, slopes, offsets](const auto& channels) NORMOPS_BODY {
       const auto norm = norms.of(channels).template with<kActivation>();
       const GroupGradient<V> terms{channels.read(slopes), channels.read(offsets)};
       if constexpr (kReadsSlope) {
-        return [&io, norm, terms](Position at) NORMOPS_BODY {
+        return [norm, terms](const GroupBuffers<T>& io, Position at) NORMOPS_BODY {
           return norm.backward(io.source_at(at), Kept::from_slope(io, at), terms);
         };
       } else {
-        return [&io, norm, terms](auto at)
+        return [norm, terms](const GroupBuffers<T>& io, auto at)
                    NORMOPS_BODY { return norm.backward(io.source_at(at), io.grad_at(at), terms); };
       }
     };
-    slices_.template write<kActivation>(chunk, io, value_for);
+    slices_.template write<kActivation>(chunk, io, formula_for);
   }
 
   const GroupNormBackwardArgs& args_;

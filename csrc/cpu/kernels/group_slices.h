@@ -49,13 +49,15 @@ class GroupSlices {
           RepeatedChannels<V>{lanes_});
   }
 
-  // Writes io's result all over the chunk. value_for(channels) gives the function of a position.
-  template <Activation kActivation, class ValueFor>
-  NORMOPS_INLINE void write(const GroupChunk chunk, const Io& io, const ValueFor& value_for) const {
+  // Writes io's result all over the chunk. formula_for(channels) gives a function of the buffers
+  // and a position, which holds nothing but those channels' parameters.
+  template <Activation kActivation, class FormulaFor>
+  NORMOPS_INLINE void write(const GroupChunk chunk, const Io& io,
+                            const FormulaFor& formula_for) const {
     if (geometry_.channels_last) {
-      write_interleaved<kActivation>(chunk, io, value_for);
+      write_interleaved<kActivation>(chunk, io, formula_for);
     } else {
-      write_channels<kActivation>(chunk, io, value_for);
+      write_channels<kActivation>(chunk, io, formula_for);
     }
   }
 
@@ -76,9 +78,13 @@ class GroupSlices {
     return sizeof(T) == 2 ? 2 * kWidth<V> - 1 : kWidth<V>;
   }
 
-  template <Activation kActivation, class ValueFor>
+  template <Activation kActivation, class FormulaFor>
   NORMOPS_INLINE void write_interleaved(const GroupChunk chunk, const Io& io,
-                                        const ValueFor& value_for) const {
+                                        const FormulaFor& formula_for) const {
+    const auto value_for = [&](const auto& channels)
+                               NORMOPS_BODY { return on_buffers(io, formula_for(channels)); };
+    // Then a band saves too few loads to pay for its scattered accesses.
+    constexpr bool kHasFewParameters = sizeof(formula_for(OneChannel<V>{})) <= 2 * sizeof(V);
     constexpr bool kIsCheap = kActivation == Activation::None;
     const auto visit = [&](const auto& slice, const auto& channels)
                            NORMOPS_BODY { write_slice(slice, io, value_for(channels)); };
@@ -86,11 +92,12 @@ class GroupSlices {
         tile_of(chunk, io.is_in_place() ? LastStrip::Partial : LastStrip::Overlapping);
     if constexpr (Io::template kAlternates<decltype(value_for(OneChannel<V>{}))>) {
       if (should_alternate_channels<V>(tile)) {
-        return write_alternate_channels(tile, io, value_for);
+        return write_alternate_channels(tile, io, formula_for);
       }
     }
     if constexpr (kIsCheap) {
-      if (should_write_row_by_row(tile, io)) {
+      if (should_write_row_by_row(tile, io) ||
+          (kHasFewParameters && fits_a_streamed_run<V>(tile))) {
         const auto value = [&](int64_t pixel, int64_t /*strip*/, Position at) NORMOPS_BODY {
           const int64_t first = at.offset - tile.offset - pixel * tile.stride;
           return value_for(ChannelStrip<V>{first, at.lanes})(at);
@@ -116,9 +123,28 @@ class GroupSlices {
     for_each_interleaved<kPairedRows<kActivation>>(chunk, visit, tile.last);
   }
 
-  template <Activation kActivation, class ValueFor>
+  template <class Formula>
+  static NORMOPS_INLINE auto on_buffers(const Io& io, Formula formula) {
+    return [&io, formula](auto at)
+               NORMOPS_BODY -> decltype(formula(io, at)) { return formula(io, at); };
+  }
+
+  // Apart from the other loops, it keeps its constants in registers from one channel to the next.
+  template <class FormulaFor>
+  static __attribute__((noinline)) void write_short_channels(const GroupChunk chunk, const Io io,
+                                                             const FormulaFor formula_for) {
+    for (int64_t channel = 0; channel < chunk.channels; ++channel) {
+      const RowSlice<V> row{{}, chunk.offset + channel * chunk.pixels, 0, chunk.pixels};
+      write_short_slice(row, io,
+                        on_buffers(io, formula_for(OneChannel<V>{chunk.first_channel + channel})));
+    }
+  }
+
+  template <Activation kActivation, class FormulaFor>
   NORMOPS_INLINE void write_channels(const GroupChunk chunk, const Io& io,
-                                     const ValueFor& value_for) const {
+                                     const FormulaFor& formula_for) const {
+    const auto value_for = [&](const auto& channels)
+                               NORMOPS_BODY { return on_buffers(io, formula_for(channels)); };
     constexpr bool kIsCheap = kActivation == Activation::None;
     const int64_t pixels = geometry_.pixels;
     // Other vectors have no single instruction for a variable permutation.
@@ -143,13 +169,14 @@ class GroupSlices {
         return out.end_last_row();
       }
     }
+    if constexpr (kIsCheap && kIsFloat32<V>) {
+      if (is_short_slice(chunk.pixels, io)) {
+        return write_short_channels(chunk, io, formula_for);
+      }
+    }
     for (int64_t channel = 0; channel < chunk.channels; ++channel) {
       const RowSlice<V> row{{}, chunk.offset + channel * pixels, 0, chunk.pixels};
-      if constexpr (kIsCheap) {
-        write_cheap_slice(row, io, value_of(channel));
-      } else {
-        write_slice(row, io, value_of(channel));
-      }
+      write_slice(row, io, value_of(channel));
     }
   }
 

@@ -17,6 +17,11 @@ struct GroupChunk {
   int64_t offset;
   int64_t first_channel, channels;  // within the unit
   int64_t band, pixels;
+
+  // Some of its pixels, where channels are last.
+  GroupChunk with_pixels(int64_t first, int64_t count) const {
+    return {offset + first * channels, first_channel, channels, band, count};
+  }
 };
 
 // For channels that are last, and too few to fill a vector.

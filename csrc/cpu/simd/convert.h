@@ -73,12 +73,21 @@ NORMOPS_INLINE Vector<long long> round_halves(Halves high, Halves low) {
   return NORMOPS_X86(max_epu16)(sum, reinterpret<Native>(high));
 }
 
+#ifdef __AVX512F__
+NORMOPS_INLINE std::array<Shorts, 2> split(Halves both) {
+  const auto native = reinterpret<__m512i>(both);
+  return {reinterpret<Shorts>(_mm512_castsi512_si256(native)),
+          reinterpret<Shorts>(_mm512_extracti64x4_epi64(native, 1))};
+}
+#endif
+
 NORMOPS_INLINE std::array<Shorts, 2> narrow_bfloat16(Floats x, Floats y) {
 #ifdef __AVX512F__
   const Halves high =
       shuffle<Unzip<kWidth<Halves>, 1>>(reinterpret<Halves>(x), reinterpret<Halves>(y));
   const Halves low =
       shuffle<Unzip<kWidth<Halves>, 0>>(reinterpret<Halves>(x), reinterpret<Halves>(y));
+  return split(reinterpret<Halves>(round_halves(high, low)));
 #else
   // AVX2 shuffles within 128 bits, so the quarters are put in order only once, at the end.
   const __m256i by_half = _mm256_broadcastsi128_si256(
@@ -87,13 +96,8 @@ NORMOPS_INLINE std::array<Shorts, 2> narrow_bfloat16(Floats x, Floats y) {
   const __m256i b = _mm256_shuffle_epi8(reinterpret<__m256i>(y), by_half);
   const auto high = reinterpret<Halves>(_mm256_unpackhi_epi64(a, b));
   const auto low = reinterpret<Halves>(_mm256_unpacklo_epi64(a, b));
-#endif
-  const auto rounded = round_halves(high, low);
-#ifdef __AVX512F__
-  return {reinterpret<Shorts>(_mm512_castsi512_si256(rounded)),
-          reinterpret<Shorts>(_mm512_extracti64x4_epi64(rounded, 1))};
-#else
-  const __m256i ordered = _mm256_permute4x64_epi64(rounded, _MM_SHUFFLE(3, 1, 2, 0));
+  const __m256i ordered =
+      _mm256_permute4x64_epi64(round_halves(high, low), _MM_SHUFFLE(3, 1, 2, 0));
   return {reinterpret<Shorts>(_mm256_castsi256_si128(ordered)),
           reinterpret<Shorts>(_mm256_extracti128_si256(ordered, 1))};
 #endif
@@ -112,7 +116,7 @@ NORMOPS_INLINE Shorts narrow_bfloat16(Floats x) {
 // cuts a NaN's payload, so results with the least or the greatest exponent are declined as well.
 template <size_t kCount>
 NORMOPS_INLINE bool narrow_bfloat16_natively(const std::array<Floats, kCount>& x,
-                                             std::array<Shorts, kCount>& stored) {
+                                             std::array<Halves, kCount / 2>& pairs) {
   if (__builtin_expect(__builtin_cpu_supports("avx512bf16") == 0, 0)) {
     return false;
   }
@@ -121,10 +125,9 @@ NORMOPS_INLINE bool narrow_bfloat16_natively(const std::array<Floats, kCount>& x
     __m512i both;
     // The intrinsic would need a build of its own. volatile keeps this behind the check above.
     asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(x[2 * pair]), "v"(x[2 * pair + 1]));
-    stored[2 * pair] = reinterpret<Shorts>(_mm512_castsi512_si256(both));
-    stored[2 * pair + 1] = reinterpret<Shorts>(_mm512_extracti64x4_epi64(both, 1));
+    pairs[pair] = reinterpret<Halves>(both);
     // Plus one, those two exponents are 0 and 1.
-    const auto next_exponent = reinterpret<__m512i>(reinterpret<Halves>(both) + 0x80);
+    const auto next_exponent = reinterpret<__m512i>(pairs[pair] + 0x80);
     normal = _mm512_mask_test_epi16_mask(normal, next_exponent, _mm512_set1_epi16(0x7F00));
   });
   return __builtin_expect(_kortestc_mask32_u8(normal, normal), 1) != 0;
@@ -179,7 +182,9 @@ NORMOPS_INLINE std::array<Stored<T>, kCount> narrow_each(
 #ifdef __AVX2__
   if constexpr (std::is_same_v<T, BFloat16> && kCount % 2 == 0) {
 #ifdef __AVX512F__
-    if (kRounding == Rounding::NativeFirst && narrow_bfloat16_natively(x, stored)) {
+    std::array<Halves, kCount / 2> pairs;
+    if (kRounding == Rounding::NativeFirst && narrow_bfloat16_natively(x, pairs)) {
+      unrolled<kCount>([&](int i) NORMOPS_BODY { stored[i] = split(pairs[i / 2])[i % 2]; });
       return stored;
     }
 #endif

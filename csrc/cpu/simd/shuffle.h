@@ -45,6 +45,11 @@ struct Zip {
   }
 };
 
+// Alternates the lanes of one vector's two halves.
+struct ZipHalves {
+  static constexpr int source(int lane, int width) { return lane % 2 * (width / 2) + lane / 2; }
+};
+
 // Each block gets the even (0) or odd (1) lanes of that block of one vector, then of the other.
 template <int kBlock, int kOdd>
 struct Unzip {
@@ -53,8 +58,12 @@ struct Unzip {
   }
 };
 
-struct SwapMiddleOfFour {
-  static constexpr int source(int lane, int /*width*/) { return lane / 2 + lane % 2 * 2; }
+// Each block gets its even lanes, and then its odd ones.
+template <int kBlock>
+struct EvenThenOdd {
+  static constexpr int source(int lane, int /*width*/) {
+    return lane / kBlock * kBlock + 2 * lane % kBlock + 2 * (lane % kBlock) / kBlock;
+  }
 };
 
 // With AVX2, GCC would make two slow permutations and a blend of a whole-vector Unzip.
@@ -62,7 +71,7 @@ template <int kOdd, class V>
 NORMOPS_INLINE V unzip(V a, V b) {
   if constexpr (sizeof(V) == 32) {
     const auto quarters = reinterpret<Vector<double, 4>>(shuffle<Unzip<kWidth<V> / 2, kOdd>>(a, b));
-    return reinterpret<V>(shuffle<SwapMiddleOfFour>(quarters, quarters));
+    return reinterpret<V>(shuffle<ZipHalves>(quarters, quarters));
   } else {
     return shuffle<Unzip<kWidth<V>, kOdd>>(a, b);
   }
@@ -76,27 +85,36 @@ struct SwapBlocks {
   }
 };
 
-// Transposes a square of vectors, by swapping ever smaller off-diagonal blocks. Those of 16 bytes
-// are then transposed by zips, which every instruction set does in one step.
+// Transposes the squares that lie in the same kCount lanes of each vector. For 16 bytes, every
+// instruction set zips in one step.
+template <class V, int kCount>
+NORMOPS_INLINE void transpose_blocks(V* rows) {
+  static_assert(kCount == 2 || kCount == 4);
+  unrolled<kCount / 2>([&](int /*round*/) NORMOPS_BODY {
+    V next[kCount];
+    unrolled<kCount / 2>([&](int i) NORMOPS_BODY {
+      next[2 * i] = shuffle<Zip<kCount, 0>>(rows[i], rows[i + kCount / 2]);
+      next[2 * i + 1] = shuffle<Zip<kCount, 1>>(rows[i], rows[i + kCount / 2]);
+    });
+    unrolled<kCount>([&](int i) NORMOPS_BODY { rows[i] = next[i]; });
+  });
+}
+
+// Transposes a square of vectors, by swapping ever smaller off-diagonal blocks down to 16 bytes.
 template <class V, int kBlock = kWidth<V> / 2>
 NORMOPS_INLINE void transpose(V (&rows)[kWidth<V>]) {
   constexpr int kSmall = 16 / sizeof(ScalarOf<V>);
-  V next[kWidth<V>];
-  unrolled<kWidth<V> / 2>([&](int pair) NORMOPS_BODY {
-    if constexpr (kBlock >= kSmall) {
+  if constexpr (kBlock >= kSmall) {
+    unrolled<kWidth<V> / 2>([&](int pair) NORMOPS_BODY {
       const int row = pair / kBlock * 2 * kBlock + pair % kBlock;
-      next[row] = shuffle<SwapBlocks<kBlock, 0>>(rows[row], rows[row + kBlock]);
-      next[row + kBlock] = shuffle<SwapBlocks<kBlock, 1>>(rows[row], rows[row + kBlock]);
-    } else {
-      constexpr int kHalf = kSmall / 2;
-      const int row = pair / kHalf * kSmall + pair % kHalf;
-      next[2 * pair] = shuffle<Zip<kSmall, 0>>(rows[row], rows[row + kHalf]);
-      next[2 * pair + 1] = shuffle<Zip<kSmall, 1>>(rows[row], rows[row + kHalf]);
-    }
-  });
-  unrolled<kWidth<V>>([&](int row) NORMOPS_BODY { rows[row] = next[row]; });
-  if constexpr (kBlock > 1) {
+      const V upper = shuffle<SwapBlocks<kBlock, 0>>(rows[row], rows[row + kBlock]);
+      rows[row + kBlock] = shuffle<SwapBlocks<kBlock, 1>>(rows[row], rows[row + kBlock]);
+      rows[row] = upper;
+    });
     transpose<V, kBlock / 2>(rows);
+  } else {
+    unrolled<kWidth<V> / kSmall>(
+        [&](int i) NORMOPS_BODY { transpose_blocks<V, kSmall>(rows + i * kSmall); });
   }
 }
 

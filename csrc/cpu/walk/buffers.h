@@ -125,15 +125,21 @@ struct Buffers {
     }
   }
 
-  // The same for two vectors' worth at each position of a run, which are `stride` apart.
+  // The same for two vectors' worth at each position of a run. They are `stride` apart, and lie at
+  // multiples of that worth.
   template <size_t kCount, class Value>
   NORMOPS_INLINE void write_alternate_rows(const std::array<Position, kCount>& run, int64_t stride,
                                            const Value& value) const {
-    unrolled<(kCount + 1) / 2>([&](int i) NORMOPS_BODY {  // two positions take a line's worth
-      prefetch_inputs(run[2 * i].next.offset, 1);
-      prefetch(result, run[2 * i].next.offset);
+    constexpr int kPerLine = kStoresPerLine / 2;
+    const bool streamed =
+        kPerLine == 1 && streams && elements_past_multiple<kCacheLine>(result) == 0;
+    unrolled<divide_up(kCount, kPerLine)>([&](int i) NORMOPS_BODY {
+      prefetch_inputs(run[kPerLine * i].next.offset, 1);
+      if (!streamed) {
+        prefetch(result, run[kPerLine * i].next.offset);
+      }
     });
-    write_alternate<kCount>(run[0].offset, stride, value, /*streamed=*/false);
+    write_alternate<kCount>(run[0].offset, stride, value, streamed);
   }
 
   // A pass that is busy with arithmetic asks for the memory of the passes to come.
@@ -183,7 +189,7 @@ struct Buffers {
     const auto values = array_of<2 * kPairs>([&](int i) NORMOPS_BODY {
       return value(AlternatePosition{offset + i / 2 * stride, i % 2 != 0});
     });
-    store_alternate(result + offset, stride, values, streamed);
+    store_alternate<kRounding>(result + offset, stride, values, streamed);
   }
 
   // A line that is part streamed and part stored is slow. So is one that waits while other rows are

@@ -13,13 +13,12 @@ NORMOPS_INLINE bool fits_a_streamed_run(const Tile& tile) {
   return tile.columns >= kStreamedSteps * kWidth<V>;
 }
 
-// Half-line vectors can stream columns only in rows, which makes a pass that is bound by memory up
-// to 1.5 times as fast.
 template <class Io>
 NORMOPS_INLINE bool streams_row_by_row(const Tile& tile, const Io& io) {
   using V = typename Io::V;
-  return kIsHalfLine<V> && !Io::kStreamsPoorly && io.streams && fits_a_streamed_run<V>(tile) &&
-         tile.stride % kWidth<V> == 0 && lanes_past_alignment(io.result) == 0;
+  return sizeof(V) >= kCacheLine / 2 && !Io::kStreamsPoorly && io.streams &&
+         fits_a_streamed_run<V>(tile) && tile.stride % kWidth<V> == 0 &&
+         lanes_past_alignment(io.result) == 0;
 }
 
 // Whether one row's loads would wait for another's stores, as kStreamedSteps explains. A band then
@@ -38,7 +37,8 @@ bool rows_collide(const Tile& tile, const Io& io) {
          (is_near_result(io.source) || is_near_result(io.grad));
 }
 
-// For a pass that does little but read the inputs and write the result. It is measured with AVX2.
+// For a pass that does little but read the inputs and write the result. It is measured with AVX2,
+// whose vectors can stream columns only in rows: that makes it up to 1.5 times as fast.
 template <class Io>
 NORMOPS_INLINE bool should_write_row_by_row(const Tile& tile, const Io& io) {
   return kIsHalfLine<typename Io::V> && (streams_row_by_row(tile, io) || rows_collide(tile, io));

@@ -36,16 +36,16 @@ NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Va
   if (streamed && ragged) {
     prefetch(io.result, end - 1);  // or the plain stores there hold up all that follow
   }
-  const auto write_runs = [&](auto steps) NORMOPS_BODY {
+  const auto write_runs = [&](auto steps, bool streams) NORMOPS_BODY {
     constexpr int64_t kRun = steps.value * kWidth<V>;
 #pragma GCC unroll 1
     for (; next + kRun <= end; next += kRun) {
-      if (streamed) {
+      if (streams) {
         io.prefetch_inputs(next + io.ahead, kRun);  // streaming leaves the read path idle
       } else {
         prefetch_lines(io.result, next + kResultAhead, kRun);
       }
-      io.template write_consecutive<steps.value>(next, value, streamed);
+      io.template write_consecutive<steps.value>(next, value, streams);
     }
   };
   // Two rounds of single steps, around the runs, share one copy of the code.
@@ -59,48 +59,60 @@ NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Va
     if (next == end) {
       return;
     }
-    if constexpr (kRunSteps<V> > 2 && kRunSteps<V> < kStreamedSteps) {
+    if constexpr (kRunSteps<V> == kStreamedSteps) {
+      write_runs(std::integral_constant<int, kStreamedSteps>{}, streamed);
+    } else if constexpr (kRunSteps<V> > 2) {
       if (streamed) {
-        write_runs(std::integral_constant<int, kStreamedSteps>{});
+        write_runs(std::integral_constant<int, kStreamedSteps>{}, /*streams=*/true);
+      } else {
+        write_runs(std::integral_constant<int, kRunSteps<V>>{}, /*streams=*/false);
       }
     }
-    if constexpr (kRunSteps<V> > 2) {
-      write_runs(std::integral_constant<int, kRunSteps<V>>{});
-    }
-    write_runs(std::integral_constant<int, 2>{});
+    write_runs(std::integral_constant<int, 2>{}, streamed);
   }
 }
 
-// The same with a leaner loop for short rows, where the choices above take up to a quarter of the
-// time. Its copies of `value` cost compile time, which float64 and the activations are not worth.
+template <class Io>
+NORMOPS_INLINE bool is_short_slice(int64_t length, const Io& io) {
+  using V = typename Io::V;
+  return length >= kWidth<V> && length < kLeastAligned<V> && !io.streams;
+}
+
+// A leaner loop for those, where the choices above take up to a quarter of the time. Its copies of
+// `value` cost compile time, which float64 and the activations are not worth.
+template <class V, class Io, class Value>
+NORMOPS_INLINE void write_short_slice(const RowSlice<V>& slice, const Io& io, const Value& value) {
+  // The last vector reaches back to be whole. It is computed first, in case the op is in place.
+  const Position last{slice.end() - kWidth<V>, kWidth<V>, 0};
+  const bool is_ragged = partial_lanes<V>(slice.rows) != 0;
+  const V tail = is_ragged ? value(last) : V{};
+  int64_t next = slice.offset;
+  const auto write_run = [&](auto steps) NORMOPS_BODY {
+    prefetch_lines(io.result, next + kResultAhead, steps.value * kWidth<V>);
+    io.template write_consecutive<steps.value>(next, value, /*streamed=*/false);
+    next += steps.value * kWidth<V>;
+  };
+#pragma GCC unroll 1
+  for (int64_t runs = slice.rows / (4 * kWidth<V>); runs > 0; --runs) {
+    write_run(std::integral_constant<int, 4>{});
+  }
+  if ((slice.rows & 2 * kWidth<V>) != 0) {
+    write_run(std::integral_constant<int, 2>{});
+  }
+  if ((slice.rows & kWidth<V>) != 0) {
+    write_run(std::integral_constant<int, 1>{});
+  }
+  if (is_ragged) {
+    store(io.result + last.offset, tail);
+  }
+}
+
+// For a `value` with little arithmetic.
 template <class V, class Io, class Value>
 NORMOPS_INLINE void write_cheap_slice(const RowSlice<V>& slice, const Io& io, const Value& value) {
   if constexpr (kIsFloat32<V>) {
-    if (slice.rows >= kWidth<V> && slice.rows < kLeastAligned<V> && !io.streams) {
-      // The last vector reaches back to be whole. It is computed first, in case the op is in place.
-      const Position last{slice.end() - kWidth<V>, kWidth<V>, 0};
-      const bool is_ragged = partial_lanes<V>(slice.rows) != 0;
-      const V tail = is_ragged ? value(last) : V{};
-      int64_t next = slice.offset;
-      const auto write_run = [&](auto steps) NORMOPS_BODY {
-        prefetch_lines(io.result, next + kResultAhead, steps.value * kWidth<V>);
-        io.template write_consecutive<steps.value>(next, value, /*streamed=*/false);
-        next += steps.value * kWidth<V>;
-      };
-#pragma GCC unroll 1
-      for (int64_t runs = slice.rows / (4 * kWidth<V>); runs > 0; --runs) {
-        write_run(std::integral_constant<int, 4>{});
-      }
-      if ((slice.rows & 2 * kWidth<V>) != 0) {
-        write_run(std::integral_constant<int, 2>{});
-      }
-      if ((slice.rows & kWidth<V>) != 0) {
-        write_run(std::integral_constant<int, 1>{});
-      }
-      if (is_ragged) {
-        store(io.result + last.offset, tail);
-      }
-      return;
+    if (is_short_slice(slice.rows, io)) {
+      return write_short_slice(slice, io, value);
     }
   }
   write_slice(slice, io, value);
