@@ -190,11 +190,11 @@ struct IndexedExtrema : Extrema<T, kEnds> {
     unrolled<kEnds>([&](int end) NORMOPS_BODY {
       this->emit_values(end, this->oriented(winners.best[end].value, end), slots);
       int64_t* first = this->ends[end].indices + slots.first;
-      if (slots.stride == 1 && slots.lanes == kWidth<V>) {
-        return store_indices(first, winners.epoch[end], winners.best[end].index);
+      if (slots.stride == 1) {
+        return store_indices(first, winners.epoch[end], winners.best[end].index, slots.lanes);
       }
       int64_t indices[kWidth<V>];
-      store_indices(indices, winners.epoch[end], winners.best[end].index);
+      store_indices(indices, winners.epoch[end], winners.best[end].index, kWidth<V>);
       for (int lane = 0; lane < slots.lanes; ++lane) {
         first[lane * slots.stride] = indices[lane];
       }
@@ -202,11 +202,18 @@ struct IndexedExtrema : Extrema<T, kEnds> {
   }
 
   // A vector of int64 at a time: GCC takes a wider one apart on the stack.
-  static NORMOPS_INLINE void store_indices(int64_t* to, IndexOf<V> epochs, IndexOf<V> indices) {
+  static NORMOPS_INLINE void store_indices(int64_t* to, IndexOf<V> epochs, IndexOf<V> indices,
+                                           int lanes) {
     using Wide = Vector<int64_t>;
     unrolled<kWidth<V> / kWidth<Wide>>([&](int part) NORMOPS_BODY {
       const Wide wide = (part_as<Wide>(epochs, part) << kEpochShift) + part_as<Wide>(indices, part);
-      std::memcpy(to + part * kWidth<Wide>, &wide, sizeof wide);
+      const int first = part * kWidth<Wide>;
+      if (lanes - first >= kWidth<Wide>) {
+        std::memcpy(to + first, &wide, sizeof wide);
+      } else if (lanes > first) {
+        store_partial(reinterpret_cast<double*>(to + first), reinterpret<Doubles>(wide),
+                      lanes - first);
+      }
     });
   }
 };

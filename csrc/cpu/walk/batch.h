@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cpu/runtime.h"
+#include "cpu/simd/transposed.h"
 #include "cpu/walk/op.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -15,8 +16,20 @@ inline constexpr int64_t kShortSample = 192;
 inline constexpr int kUsuallyTransposed = 48;
 
 // A square costs the same however few of its lanes are filled, so the shortest samples are moved by
-// shuffles of their own. Returns whether `length` is one of those, and was given to `body`.
-template <class V, int kLength = std::min(8, kWidth<V> / 2 + 1), class Body>
+// shuffles of their own.
+template <class V>
+inline constexpr int kMostTiny = std::min(8, kWidth<V> / 2 + 1);
+
+// A transposition visits memory out of order, and the hardware prefetcher does not follow. Asking
+// for the next batch makes samples of 48 elements twice as fast beyond the L2 cache. Asking bit by
+// bit gains up to 30% more, but loses 15% for float64 and for tiny samples.
+template <class V>
+NORMOPS_INLINE bool prefetches_on_the_way(int64_t length) {
+  return kIsFloat32<V> && length > kMostTiny<V>;
+}
+
+// Returns whether `length` is tiny, and was given to `body`.
+template <class V, int kLength = kMostTiny<V>, class Body>
 NORMOPS_INLINE bool with_tiny_length(int64_t length, const Body& body) {
   if constexpr (kLength == 0) {
     return false;
@@ -47,12 +60,13 @@ void gather_columns(VectorFor<T>* columns, const T* from, int64_t length, int64_
   if (with_tiny_length<V>(length, gather_tiny)) {
     return;
   }
+  const int64_t ahead = strips * length * kWidth<V>;
   for (; strips > 0; --strips, columns += length, from += length * kWidth<V>) {
-    for (int64_t first = 0; first < length; first += kWidth<V>) {
-      V square[kWidth<V>];
-      unrolled<kWidth<V>>([&](int i) NORMOPS_BODY { square[i] = load(from + i * length + first); });
-      transpose(square);
-      unrolled<kWidth<V>>([&](int i) NORMOPS_BODY { columns[first + i] = square[i]; });
+    for (int64_t first = 0; first < length; first += kBlockColumns<T>) {
+      if (prefetches_on_the_way<V>(length)) {
+        prefetch_lines(from, ahead + first * kWidth<V>, kBlockColumns<T> * kWidth<V>);
+      }
+      load_transposed(columns + first, from + first, length);
     }
   }
 }
@@ -72,11 +86,15 @@ void scatter_columns(T* to, const VectorFor<T>* columns, int64_t length, int64_t
   if (with_tiny_length<V>(length, scatter_tiny)) {
     return;
   }
+  const int64_t ahead = strips * length * kWidth<V>;
   for (; strips > 0; --strips, columns += length, to += length * kWidth<V>) {
     // The last columns go first, so that what a vector writes past its sample is overwritten.
     for (int64_t first = (length - 1) / kWidth<V> * kWidth<V>; first >= 0; first -= kWidth<V>) {
       V square[kWidth<V>];
       unrolled<kWidth<V>>([&](int i) NORMOPS_BODY { square[i] = columns[first + i]; });
+      if (prefetches_on_the_way<V>(length)) {
+        prefetch_lines(to, ahead + first * kWidth<V>, kWidth<V> * kWidth<V>);
+      }
       transpose(square);
       unrolled<kWidth<V>>([&](int i) NORMOPS_BODY { store(to + i * length + first, square[i]); });
     }
@@ -132,11 +150,11 @@ struct Batch {
     std::memcpy(buffer + first * length, padded, samples * length * sizeof(T));
   }
 
-  // A transposition visits memory out of order, and the hardware prefetcher does not follow. Once
-  // the data outgrows the L2 cache, this makes samples of 48 elements twice as fast.
   template <class T>
   NORMOPS_INLINE void prefetch_next(const T* buffer) const {
-    prefetch_lines(buffer, (first + samples) * length, samples * length);
+    if (!prefetches_on_the_way<V>(length)) {
+      prefetch_lines(buffer, (first + samples) * length, samples * length);
+    }
   }
 };
 

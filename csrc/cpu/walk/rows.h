@@ -26,7 +26,9 @@ void walk_whole_rows(const Geometry geometry, Io io, const Op& op,
       for (int64_t first = begin; first < end; first += batch) {
         const auto line = [&](int64_t i) NORMOPS_BODY {
           const int64_t row = first + i;
-          return std::pair{RowSlice<V, Lanes>{lanes, row * row_elements, 0, geometry.reduced},
+          // A slow fold prefetches by itself.
+          return std::pair{RowSlice<V, Lanes>{lanes, row * row_elements, 0, geometry.reduced,
+                                              /*prefetches=*/!Op::kFoldsSlowly},
                            Slots{row * geometry.inner, 1, lanes.inner()}};
         };
         run_batch(op, smaller(batch, end - first), steps, line, own_io);
