@@ -93,11 +93,10 @@ class ChannelAffine {
       for (int64_t channel = first; channel < first + size; channel += kWidth<V>) {
         const V own_scale = load(row(kWeight) + channel) * inverse;
         const V bias = load(row(kBias) + channel);
-        const V folded_shift = multiply_add(-mean, own_scale, bias);
-        const auto folds = is_near_zero && magnitude(folded_shift) < INFINITY;
+        const auto folds = is_near_zero && magnitude(mean * own_scale) < kFarFromOverflow;
         store(row(kCenter) + channel, folds ? V{} : mean);
         store(row(kScale) + channel, own_scale);
-        store(row(kShift) + channel, folds ? folded_shift : bias);
+        store(row(kShift) + channel, folds ? multiply_add(-mean, own_scale, bias) : bias);
         all_folded &= folds;
       }
     }
@@ -107,6 +106,7 @@ class ChannelAffine {
  private:
   enum Row : uint8_t { kCenter, kScale, kShift, kWeight, kBias, kRows };
   static constexpr S kMostDeviations = 4;
+  static constexpr S kFarFromOverflow = 0x1p64;
 
   // With room for a vector that begins at the last channel.
   static int64_t row_for(int64_t channels) { return round_up(channels, kWidth<V>) + kWidth<V>; }

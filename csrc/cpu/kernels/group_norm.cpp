@@ -116,7 +116,8 @@ class GroupNorm {
                    NORMOPS_BODY { return of_centered(io.source_at(at)); };
       }
     };
-    slices_.template write<kActivation>(chunk, Io{io_}, formula_for);
+    slices_.template write<kActivation, /*kHasFewParameters=*/!kHasCenters>(chunk, Io{io_},
+                                                                            formula_for);
   }
 
   const GroupNormArgs& args_;

@@ -51,11 +51,11 @@ class GroupSlices {
 
   // Writes io's result all over the chunk. formula_for(channels) gives a function of the buffers
   // and a position, which holds nothing but those channels' parameters.
-  template <Activation kActivation, class FormulaFor>
+  template <Activation kActivation, bool kHasFewParameters = false, class FormulaFor>
   NORMOPS_INLINE void write(const GroupChunk chunk, const Io& io,
                             const FormulaFor& formula_for) const {
     if (geometry_.channels_last) {
-      write_interleaved<kActivation>(chunk, io, formula_for);
+      write_interleaved<kActivation, kHasFewParameters>(chunk, io, formula_for);
     } else {
       write_channels<kActivation>(chunk, io, formula_for);
     }
@@ -78,13 +78,11 @@ class GroupSlices {
     return sizeof(T) == 2 ? 2 * kWidth<V> - 1 : kWidth<V>;
   }
 
-  template <Activation kActivation, class FormulaFor>
+  template <Activation kActivation, bool kHasFewParameters, class FormulaFor>
   NORMOPS_INLINE void write_interleaved(const GroupChunk chunk, const Io& io,
                                         const FormulaFor& formula_for) const {
     const auto value_for = [&](const auto& channels)
                                NORMOPS_BODY { return on_buffers(io, formula_for(channels)); };
-    // Then a band saves too few loads to pay for its scattered accesses.
-    constexpr bool kHasFewParameters = sizeof(formula_for(OneChannel<V>{})) <= 2 * sizeof(V);
     constexpr bool kIsCheap = kActivation == Activation::None;
     const auto visit = [&](const auto& slice, const auto& channels)
                            NORMOPS_BODY { write_slice(slice, io, value_for(channels)); };
@@ -96,6 +94,7 @@ class GroupSlices {
       }
     }
     if constexpr (kIsCheap) {
+      // With two parameters, a band saves too few loads to pay for its scattered accesses.
       if (should_write_row_by_row(tile, io) ||
           (kHasFewParameters && fits_a_streamed_run<V>(tile))) {
         const auto value = [&](int64_t pixel, int64_t /*strip*/, Position at) NORMOPS_BODY {

@@ -45,6 +45,7 @@ NORMOPS_INLINE bool with_tiny_length(int64_t length, const Body& body) {
 
 // For each of `strips` vectors' worth of samples, element i goes to the strip's column i. Both
 // directions move whole vectors, and so touch up to one vector's worth of elements after the last.
+// What they move there has no meaning.
 template <class T>
 void gather_columns(VectorFor<T>* columns, const T* from, int64_t length, int64_t strips) {
   using V = VectorFor<T>;
@@ -105,7 +106,7 @@ void scatter_columns(T* to, const VectorFor<T>* columns, int64_t length, int64_t
 template <class V>
 struct Batch {
   using Columns = V[kShortSample];
-  static_assert(kShortSample % kWidth<V> == 0, "whole squares are written");
+  static_assert(kShortSample % kWidth<V> == 0, "whole squares are read");
 
   int64_t first, samples, length;
   bool has_room;  // whether whole strips, and a vector's worth after them, may be touched
