@@ -87,6 +87,18 @@ def test_gradient_at_an_outlier_far_from_zero(pixels, layout, dtype, device):
     check_group_norm(x, 1, eps=1e-12, grad=torch.ones_like(x))
 
 
+@LAYOUTS
+@pytest.mark.parametrize("create_graph", [False, True], ids=["once", "twice"])
+@pytest.mark.parametrize("shape", [(1, 2, 20), (1, 2, 300), (1, 2, 9001)], ids=shape_id)
+def test_weight_gradient_is_free_of_the_saved_means_rounding(shape, create_graph, layout, device):
+    x = layout(4096 + torch.randn(shape)).requires_grad_()
+    weight = torch.ones(2, requires_grad=True)
+    y = ops.group_norm(x, 2, weight)[0]
+    (grad,) = torch.autograd.grad(y.sum(), weight, create_graph=create_graph)
+    # Each channel is a group, and so sums to 0.
+    assert grad.abs().max() <= 1e-6 * y.abs().sum() / 2
+
+
 def test_differentiable_gradient_at_an_outlier_far_from_zero(device):
     x = far_from_zero_with_an_outlier(300, torch.float32).requires_grad_()
     y, _, variance = ops.group_norm(x, 1)

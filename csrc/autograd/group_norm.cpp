@@ -45,7 +45,7 @@ class ComposedDerivatives {
     };
     return {wanted[0] ? input_grad(weighted(grad), incoming) : Tensor(),
             wanted[1] && call_.weight.defined()
-                ? parameter_grad(grad.mul(standardized_), call_.weight)
+                ? parameter_grad(grad.mul(recentered()), call_.weight)
                 : Tensor(),
             wanted[2] && call_.bias.defined() ? parameter_grad(grad, call_.bias) : Tensor()};
   }
@@ -87,6 +87,9 @@ class ComposedDerivatives {
   Tensor weighted(const Tensor& grouped) const {
     return call_.weight.defined() ? grouped.mul(by_channel(call_.weight)) : grouped;
   }
+
+  // Without the rounding of the saved mean, which a sum over a long channel would magnify.
+  Tensor recentered() const { return standardized_.sub(standardized_.detach().mean({2, 3}, true)); }
 
   // Both Jacobians are symmetric, so each serves gradients and tangents alike.
   Tensor through_standardization(const Tensor& change) const {

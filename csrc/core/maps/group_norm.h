@@ -35,6 +35,21 @@ NORMOPS_INLINE GradientSums<V> merge(GradientSums<V> a, GradientSums<V> b) {
   return {a.g + b.g, a.gh + b.gh, a.h + b.h};
 }
 
+// Nearer to zero, rounding the mean shifts h by a tenth of the tolerance at most. That is about the
+// rounding of a sum of h, which is then not worth taking.
+template <class V>
+NORMOPS_INLINE auto is_far_from_zero(V mean, V inverse_deviation) {
+  return magnitude(mean) * inverse_deviation > splat<V>(16);
+}
+
+// A channel's sum of g h, less what the group's mean h added to it. That grows with the sum of g,
+// and so would outgrow the largest term in a long channel.
+template <class S>
+NORMOPS_INLINE S without_shift(S gh, S g, S mean_h) {
+  const S corrected = gh - g * mean_h;
+  return magnitude(corrected) < INFINITY ? corrected : gh;
+}
+
 // What a group adds to its grad_input: h * slope + offset.
 template <class V>
 struct GroupGradient {
@@ -94,7 +109,7 @@ class ChannelNorm {
   }
 
  private:
-  // The mean is subtracted first: folded into the bias, it would cancel against x * scale.
+  // Folded into the bias, a mean far from zero would cancel against x * scale.
   NORMOPS_INLINE V affine(V x) const { return multiply_add(x - mean_, scale_, bias_); }
 
   V mean_, inverse_deviation_, scale_, bias_;

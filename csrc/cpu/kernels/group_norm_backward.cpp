@@ -67,13 +67,11 @@ class GroupNormBackward {
 
   ChannelNorms<S> norms_of(void* workspace) const { return {workspace, tiling_.unit_channels()}; }
 
-  // Otherwise rounding the mean shifts h by a tenth of the tolerance at most. Its sum, which would
-  // cost 6% of a training step, can then be taken as 0.
-  bool is_far_from_zero(const ChannelNorms<S>& norms) const {
-    constexpr S kDeviations = 16;
+  // Without one, the sum of h is taken as 0, which saves 6% of a training step.
+  bool has_far_group(const ChannelNorms<S>& norms) const {
     const int64_t size = geometry_.channels_per_group();
     for (int64_t first = 0; first < tiling_.unit_channels(); first += size) {
-      if (std::abs(norms.mean[first]) * norms.inverse_deviation[first] > kDeviations) {
+      if (is_far_from_zero(norms.mean[first], norms.inverse_deviation[first])) {
         return true;
       }
     }
@@ -87,7 +85,7 @@ class GroupNormBackward {
     S* g = band_sums(workspace, chunk.band);
     S* gh = g + tiling_.unit_channels();
     S* h = gh + tiling_.unit_channels();
-    const bool needs_h = is_far_from_zero(norms);
+    const bool needs_h = has_far_group(norms);
     const auto add = [&](const auto& slice, const auto& channels, const auto& io) NORMOPS_BODY {
       const NormLanes<V> lanes = norms.of(channels);
       const auto norm_at = [&](auto at) NORMOPS_BODY {
@@ -156,10 +154,17 @@ class GroupNormBackward {
     const int64_t size = geometry_.channels_per_group();
     const int64_t groups = tiling_.unit_groups();
     for (int64_t group = 0; group < groups; ++group) {
-      const auto terms = group_gradient<S, double>(
-          args_, unit * groups + group,
-          sum_over_channels<GradientSums>(group * size, size, weighted_sums),
-          norms.inverse_deviation[group * size]);
+      const int64_t first = group * size;
+      const auto weighted = sum_over_channels<GradientSums>(first, size, weighted_sums);
+      if (weighted.h != 0) {
+        const double mean_h = weighted.h / static_cast<double>(geometry_.group_elements());
+        for (int64_t channel = first; channel < first + size; ++channel) {
+          totals[channel].second =
+              static_cast<S>(without_shift<double>(gh[channel], g[channel], mean_h));
+        }
+      }
+      const auto terms = group_gradient<S, double>(args_, unit * groups + group, weighted,
+                                                   norms.inverse_deviation[first]);
       row(workspace, kSlope)[group] = terms.slope;
       row(workspace, kOffset)[group] = terms.offset;
     }

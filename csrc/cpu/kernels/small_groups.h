@@ -152,6 +152,14 @@ class SmallGroups {
     });
   }
 
+  void remove_shifts(V mean_h, int lanes, SumPair<S>* totals) const {
+    for (int lane = 0; lane < lanes; ++lane) {
+      for (int64_t channel = 0; channel < channels_; ++channel, ++totals) {
+        totals->second = without_shift<S>(totals->second, totals->first, mean_h[lane]);
+      }
+    }
+  }
+
   // Replaces x with its gradient.
   template <Activation kActivation>
   NORMOPS_INLINE void differentiate(const GroupNormBackwardArgs& args, const Groups& groups, V* x,
@@ -174,6 +182,12 @@ class SmallGroups {
             weighted[part] = merge(weighted[part], own.weighted(doubles_of(weight, part)));
           });
         });
+    const auto is_far = is_far_from_zero(groups.mean, groups.inverse_deviation);
+    if (!all_lanes(is_far == 0)) {
+      const auto sums_of_h =
+          from_doubles<V>(array_of<kParts>([&](int part) { return weighted[part].h; }));
+      remove_shifts(is_far ? sums_of_h / splat<V>(channels_ * pixels_) : V{}, groups.lanes, totals);
+    }
     if (args.grad_input == nullptr) {
       return;
     }

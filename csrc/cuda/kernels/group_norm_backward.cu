@@ -4,6 +4,13 @@
 namespace normops::cuda {
 namespace {
 
+// What the weight's gradient is to leave out of each h in a group.
+template <class S>
+NORMOPS_KERNEL_CODE S shift_of(const GroupNormBackwardArgs& args, GroupScale<S> scale, S sum_of_h) {
+  const auto count = static_cast<S>(args.problem.geometry.group_elements());
+  return is_far_from_zero(scale.mean, scale.inverse_deviation) ? sum_of_h / count : S{};
+}
+
 // The two reads of the input and its gradient. A line is a channel.
 template <class T, Activation kActivation>
 struct GroupNormBackward : Pass {
@@ -58,6 +65,7 @@ struct WholeGroupKernel {
   Buffers<T> io;
   RowPlan plan;
   GradientSums<S>* partials;  // [samples, channels]
+  S* shifts;                  // [samples, groups]
   SmallDivisor team{plan.team};
 
   NORMOPS_KERNEL_CODE void run() const {
@@ -83,12 +91,15 @@ struct WholeGroupKernel {
       // The channel is found again, which spares a register while the data is held.
       partials[group * channels + team.quotient(opaque(thread))] = sums;
     }
+    if (thread == 0) {
+      shifts[group] = shift_of(args, scale, total.h);
+    }
     Op::write_with(norm, slice, held,
                    group_gradient<S>(args, group, total, scale.inverse_deviation));
   }
 };
 
-// Both merges read the same [samples, channels, chunks] sums.
+// Both merges read the same [samples, channels, chunks] sums. The one by group finds the shifts.
 template <class T>
 struct ChannelSums {
   using S = Compute<T>;
@@ -98,6 +109,7 @@ struct ChannelSums {
   GroupTables<T> tables;
   const State* sums;
   Divisor chunks;
+  S* shifts;
 };
 
 template <class T>
@@ -114,8 +126,9 @@ struct SumOverGroup : ChannelSums<T> {
   }
 
   NORMOPS_KERNEL_CODE void emit(GradientSums<S> weighted, int64_t group) const {
-    by_group[group] = group_gradient<S>(this->args, group, weighted,
-                                        this->tables.scale_of(group).inverse_deviation);
+    const GroupScale<S> scale = this->tables.scale_of(group);
+    by_group[group] = group_gradient<S>(this->args, group, weighted, scale.inverse_deviation);
+    this->shifts[group] = shift_of(this->args, scale, weighted.h);
   }
 };
 
@@ -128,7 +141,8 @@ struct SumOverBatch : ChannelSums<T> {
   NORMOPS_KERNEL_CODE State partial(int64_t channel, int64_t i) const {
     const int64_t line = this->chunks.quotient(i) * this->tables.channels.value + channel;
     const GradientSums<S> part = this->sums[line * this->chunks.value + this->chunks.remainder(i)];
-    return {part.g, part.gh};
+    return {part.g, without_shift(part.gh, part.g,
+                                  this->shifts[this->tables.group_channels.quotient(line)])};
   }
 
   NORMOPS_KERNEL_CODE void emit(State totals, int64_t channel) const {
@@ -161,13 +175,16 @@ void differentiate(const GroupNormBackwardArgs& args) {
   const Geometry geometry = by_channel(shape);
   const Buffers<T> io({geometry, args.problem.input, args.grad_output, args.grad_input});
   const GroupTables<T> tables(args.problem, args.mean, args.variance);
+  const Scratch<S> shifts(shape.samples * shape.groups);
 
   if (geometry.inner == 1 && args.grad_input != nullptr) {
     if (const auto plan = plan_families(geometry, shape.channels_per_group(), footprint_of<Op>(io),
                                         current_card())) {
       const Scratch<GradientSums<S>> partials(geometry.outer);
-      launch(WholeGroupKernel<T, kActivation>{tables, args, io, *plan, partials.get()}, plan->grid);
-      return sum_over_batch<T>({args, tables, partials.get(), Divisor(1)});
+      launch(
+          WholeGroupKernel<T, kActivation>{tables, args, io, *plan, partials.get(), shifts.get()},
+          plan->grid);
+      return sum_over_batch<T>({args, tables, partials.get(), Divisor(1), shifts.get()});
     }
   }
 
@@ -175,11 +192,11 @@ void differentiate(const GroupNormBackwardArgs& args) {
   const Op op{{}, tables, by_group.get()};
   with_walk<Op>(geometry, io, [&](const auto& walk) {
     const auto partials = walk.fold(op);
-    const ChannelSums<T> sums{args, tables, partials.get(), Divisor(walk.chunks())};
+    const ChannelSums<T> sums{args, tables, partials.get(), Divisor(walk.chunks()), shifts.get()};
+    launch_merge(SumOverGroup<T>{sums, by_group.get()}, shape.samples * shape.groups,
+                 shape.channels_per_group() * walk.chunks());
     sum_over_batch(sums);
     if (args.grad_input != nullptr) {
-      launch_merge(SumOverGroup<T>{sums, by_group.get()}, shape.samples * shape.groups,
-                   shape.channels_per_group() * walk.chunks());
       walk.apply(op);
     }
   });
