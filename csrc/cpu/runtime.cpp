@@ -43,10 +43,10 @@ size_t cacheable_bytes() {
   const size_t cache = last_level_cache_bytes();
 #ifdef __x86_64__
   // A Xeon's is hardly faster to write than memory. With Ice Lake's 48 MB, two ops in a row were
-  // level at 12 MB each, and won 20 to 30% by streaming from 20 MB on.
+  // level at 12 MB each, and by streaming won 10% at 16 and 20 to 30% beyond.
   if (__builtin_cpu_is("icelake-server") ||
       (__builtin_cpu_is("intel") && __builtin_cpu_supports("avx512bf16"))) {
-    return cache / 3;
+    return cache / 10 * 3;
   }
 #endif
   // With a Zen's 32 MB, streaming lost up to 50% at 20 MB, was about level from 25 to 28, and won
