@@ -63,6 +63,13 @@ BUGS = {
         "cpu/kernels/l2_normalize.cpp",
         "tests/test_stores.py",
     ),
+    "a ragged row's last line is left out": Bug(
+        "cpu/walk/ragged_rows.h",
+        "bytes - tail);",
+        "0);",
+        "cpu/kernels/l2_normalize.cpp",
+        "tests/test_stores.py -k l2_normalize",
+    ),
     "the last of tied values wins": Bug(
         "core/states/maximum.h",
         "later <= earlier",

@@ -3,6 +3,7 @@
 
 #include "cpu/runtime.h"
 #include "cpu/walk/chunk_states.h"
+#include "cpu/walk/ragged_rows.h"
 #include "cpu/walk/row_by_row.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -127,9 +128,12 @@ void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
                              NORMOPS_BODY { apply_to_slice(op, factors[strip], slice, io); };
       // An op with a shortcut has an `apply` that is bound by arithmetic.
       if constexpr (!Op::kHasShortcut) {
+        const auto value = [&, io](int64_t /*row*/, int64_t strip, Position at)
+                               NORMOPS_BODY { return op.apply(factors[strip], io, at); };
+        if (streams_ragged_rows(tile, io)) {
+          return stream_ragged_rows(tile, io, value);
+        }
         if (should_write_row_by_row(tile, io)) {
-          const auto value = [&, io](int64_t /*row*/, int64_t strip, Position at)
-                                 NORMOPS_BODY { return op.apply(factors[strip], io, at); };
           return write_row_by_row(tile, io, value);
         }
       }
