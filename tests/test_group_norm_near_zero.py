@@ -1,4 +1,4 @@
-"""GroupNorm's shortcuts for a mean near zero: sums with no pivot, and a mean folded into the bias."""
+"""GroupNorm's shortcuts for a mean near zero: sums with no pivot, and a mean in the bias."""
 
 import math
 

@@ -105,15 +105,15 @@ class GroupNorm {
     const auto formula_for = [affine](const auto& channels) NORMOPS_BODY {
       const V scale = channels.read(affine.scale());
       const V shift = channels.read(affine.shift());
-      const auto of_centered = [scale, shift](V x) NORMOPS_BODY {
-        return activate<kActivation>(multiply_add(x, scale, shift));
-      };
       if constexpr (kHasCenters) {
-        return [of_centered, center = channels.read(affine.center())](const Io& io, auto at)
-                   NORMOPS_BODY { return of_centered(io.source_at(at) - center); };
+        const V center = channels.read(affine.center());
+        return [center, scale, shift](const Io& io, auto at) NORMOPS_BODY {
+          return activate<kActivation>(multiply_add(io.source_at(at) - center, scale, shift));
+        };
       } else {
-        return [of_centered](const Io& io, auto at)
-                   NORMOPS_BODY { return of_centered(io.source_at(at)); };
+        return [scale, shift](const Io& io, auto at) NORMOPS_BODY {
+          return activate<kActivation>(multiply_add(io.source_at(at), scale, shift));
+        };
       }
     };
     slices_.template write<kActivation, /*kHasFewParameters=*/!kHasCenters>(chunk, Io{io_},

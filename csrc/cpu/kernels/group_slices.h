@@ -82,7 +82,7 @@ class GroupSlices {
   NORMOPS_INLINE void write_interleaved(const GroupChunk chunk, const Io& io,
                                         const FormulaFor& formula_for) const {
     const auto value_for = [&](const auto& channels)
-                               NORMOPS_BODY { return on_buffers(io, formula_for(channels)); };
+                               NORMOPS_BODY { return on_buffers(io, formula_for, channels); };
     constexpr bool kIsCheap = kActivation == Activation::None;
     const auto visit = [&](const auto& slice, const auto& channels)
                            NORMOPS_BODY { write_slice(slice, io, value_for(channels)); };
@@ -122,10 +122,23 @@ class GroupSlices {
     for_each_interleaved<kPairedRows<kActivation>>(chunk, visit, tile.last);
   }
 
+  // A formula as a function of a position alone. It is built in place: GCC would copy it into a
+  // closure through memory, in pieces that its loads then wait for.
   template <class Formula>
-  static NORMOPS_INLINE auto on_buffers(const Io& io, Formula formula) {
-    return [&io, formula](auto at)
-               NORMOPS_BODY -> decltype(formula(io, at)) { return formula(io, at); };
+  struct OnBuffers {
+    Formula formula;
+    const Io& io;
+
+    template <class At>
+    NORMOPS_INLINE auto operator()(At at) const -> decltype(formula(io, at)) {
+      return formula(io, at);
+    }
+  };
+
+  template <class FormulaFor, class Channels>
+  static NORMOPS_INLINE auto on_buffers(const Io& io, const FormulaFor& formula_for,
+                                        const Channels& channels) {
+    return OnBuffers<decltype(formula_for(channels))>{formula_for(channels), io};
   }
 
   // Apart from the other loops, it keeps its constants in registers from one channel to the next.
@@ -135,7 +148,7 @@ class GroupSlices {
     for (int64_t channel = 0; channel < chunk.channels; ++channel) {
       const RowSlice<V> row{{}, chunk.offset + channel * chunk.pixels, 0, chunk.pixels};
       write_short_slice(row, io,
-                        on_buffers(io, formula_for(OneChannel<V>{chunk.first_channel + channel})));
+                        on_buffers(io, formula_for, OneChannel<V>{chunk.first_channel + channel}));
     }
   }
 
@@ -143,7 +156,7 @@ class GroupSlices {
   NORMOPS_INLINE void write_channels(const GroupChunk chunk, const Io& io,
                                      const FormulaFor& formula_for) const {
     const auto value_for = [&](const auto& channels)
-                               NORMOPS_BODY { return on_buffers(io, formula_for(channels)); };
+                               NORMOPS_BODY { return on_buffers(io, formula_for, channels); };
     constexpr bool kIsCheap = kActivation == Activation::None;
     const int64_t pixels = geometry_.pixels;
     // Other vectors have no single instruction for a variable permutation.
