@@ -29,9 +29,11 @@ def test_accuracy_on_both_sides_of_each_limit(sample, layout, dtype, device):
 
 
 @LAYOUTS
-def test_a_group_that_only_begins_around_zero(layout, dtype, device):
+@pytest.mark.parametrize("outliers", [1, 2])
+def test_a_group_that_only_begins_around_zero(outliers, layout, dtype, device):
+    """Just enough to mislead with channels last or first, so that raw sums cancel the most."""
     x = 1000.1 + torch.randn(2, GROUPS, 30_000) / 100
-    x[:, :, :16:2] *= -1
+    x[:, :, :outliers] *= -1
     check_group_norm(layout(x.to(dtype)), GROUPS)
 
 
