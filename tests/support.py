@@ -4,6 +4,7 @@ import itertools
 import math
 from contextlib import contextmanager
 
+import pytest
 import torch
 
 import torch_normops  # noqa: F401
@@ -91,6 +92,9 @@ def wave(*shape):
 
 def channels_last(x):
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+LAYOUTS = pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["planar", "last"])
 
 
 def at_odd_offset(x):

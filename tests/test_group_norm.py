@@ -5,7 +5,7 @@ import torch
 from checks import assert_within, check_group_norm
 from support import (
     ACTIVATIONS,
-    channels_last,
+    LAYOUTS,
     largest_allocation,
     ops,
     result_strides,
@@ -15,7 +15,6 @@ from support import (
 
 from torch_normops._check import reference
 
-LAYOUTS = pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["planar", "last"])
 # The CPU gives each small group a lane, and spreads a large one over all of them.
 GROUP_SIZES = pytest.mark.parametrize("pixels", [9, 90], ids=["small groups", "large groups"])
 # Groups, then the input's shape.

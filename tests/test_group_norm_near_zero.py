@@ -5,9 +5,8 @@ import math
 import pytest
 import torch
 from checks import assert_same_bits, check_group_norm
-from support import channels_last, ops, shape_id
+from support import LAYOUTS, ops, shape_id
 
-LAYOUTS = pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["planar", "last"])
 # Channels, then pixels: packed, whole and ragged vectors of channels, and long and short channels.
 SAMPLES = pytest.mark.parametrize(
     "sample", [(6, 3000), (192, 40), (51, 1030), (303, 5)], ids=shape_id
