@@ -1,5 +1,6 @@
 // Two vectors' worth of bfloat16, as the even elements and the odd ones. Each then stays within its
-// 32 bits, so that converting moves nothing between lanes: a scaled copy takes a third less time.
+// 32 bits, so that converting moves nothing between lanes. With AVX2, a scaled copy takes a third
+// less time.
 #pragma once
 
 #include "cpu/simd/memory.h"
