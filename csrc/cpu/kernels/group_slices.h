@@ -81,14 +81,14 @@ class GroupSlices {
   template <Activation kActivation, bool kHasFewParameters, class FormulaFor>
   NORMOPS_INLINE void write_interleaved(const GroupChunk chunk, const Io& io,
                                         const FormulaFor& formula_for) const {
-    const auto value_for = [&](const auto& channels)
-                               NORMOPS_BODY { return on_buffers(io, formula_for, channels); };
     constexpr bool kIsCheap = kActivation == Activation::None;
-    const auto visit = [&](const auto& slice, const auto& channels)
-                           NORMOPS_BODY { write_slice(slice, io, value_for(channels)); };
+    const auto visit = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
+      write_slice(slice, io, on_buffers(io, formula_for, channels));
+    };
     const Tile tile =
         tile_of(chunk, io.is_in_place() ? LastStrip::Partial : LastStrip::Overlapping);
-    if constexpr (Io::template kAlternates<decltype(value_for(OneChannel<V>{}))>) {
+    if constexpr (Io::template kAlternates<decltype(on_buffers(io, formula_for,
+                                                               OneChannel<V>{}))>) {
       if (should_alternate_channels<V>(tile)) {
         return write_alternate_channels(tile, io, formula_for);
       }
@@ -99,7 +99,7 @@ class GroupSlices {
           (kHasFewParameters && fits_a_streamed_run<V>(tile))) {
         const auto value = [&](int64_t pixel, int64_t /*strip*/, Position at) NORMOPS_BODY {
           const int64_t first = at.offset - tile.offset - pixel * tile.stride;
-          return value_for(ChannelStrip<V>{first, at.lanes})(at);
+          return on_buffers(io, formula_for, ChannelStrip<V>{first, at.lanes})(at);
         };
         return write_row_by_row(tile, io, value);
       }
@@ -109,7 +109,8 @@ class GroupSlices {
     if constexpr (kIsCheap && sizeof(T) > 2) {
       if (tile.stride >= 8 * kWidth<V> && tile.stride <= 64 * kWidth<V>) {
         const auto copy = [&](const auto& slice, const auto& channels) NORMOPS_BODY {
-          auto value = value_for(channels);  // if const, GCC copies it through memory
+          // If this were const, GCC would copy it through memory.
+          auto value = on_buffers(io, formula_for, channels);
           write_slice(slice, io, [&](Position at) NORMOPS_BODY {
             // With AVX2, prefetching the inputs costs 7% in cache, and gains little beyond it.
             at.next.wanted = !kIsHalfLine<V>;
@@ -155,8 +156,6 @@ class GroupSlices {
   template <Activation kActivation, class FormulaFor>
   NORMOPS_INLINE void write_channels(const GroupChunk chunk, const Io& io,
                                      const FormulaFor& formula_for) const {
-    const auto value_for = [&](const auto& channels)
-                               NORMOPS_BODY { return on_buffers(io, formula_for, channels); };
     constexpr bool kIsCheap = kActivation == Activation::None;
     const int64_t pixels = geometry_.pixels;
     // Other vectors have no single instruction for a variable permutation.
@@ -164,12 +163,13 @@ class GroupSlices {
       if (pixels <= most_joined_pixels(kActivation)) {
         const RowSlice<V> joined{{}, chunk.offset, 0, chunk.channels * pixels};
         return write_slice(joined, io, [&](Position at) NORMOPS_BODY {
-          return value_for(runs_.at(chunk.first_channel, at.offset - chunk.offset))(at);
+          return on_buffers(io, formula_for,
+                            runs_.at(chunk.first_channel, at.offset - chunk.offset))(at);
         });
       }
     }
     const auto value_of = [&](int64_t channel) NORMOPS_BODY {
-      return value_for(OneChannel<V>{chunk.first_channel + channel});
+      return on_buffers(io, formula_for, OneChannel<V>{chunk.first_channel + channel});
     };
     // write_slice would stream only those channels that it finds worth aligning one by one.
     if constexpr (kIsCheap && std::is_same_v<T, float>) {

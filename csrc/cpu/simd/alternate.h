@@ -10,11 +10,15 @@ namespace normops::cpu::NORMOPS_ISA {
 template <class T>
 inline constexpr bool kCanAlternate = std::is_same_v<T, BFloat16> && NORMOPS_VECTOR_BYTES >= 32;
 
+NORMOPS_INLINE Floats widen_alternate(Words pairs, bool odd) {
+  return reinterpret<Floats>(odd ? pairs & 0xFFFF0000U : pairs << 16);
+}
+
 #ifdef __AVX2__
 NORMOPS_INLINE Floats load_alternate(const BFloat16* from, bool odd) {
   Words pairs;
   std::memcpy(&pairs, from, sizeof pairs);
-  return reinterpret<Floats>(odd ? pairs & 0xFFFF0000U : pairs << 16);
+  return widen_alternate(pairs, odd);
 }
 
 NORMOPS_INLINE Halves narrow_alternate(Floats even, Floats odd) {

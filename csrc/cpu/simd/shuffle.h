@@ -85,8 +85,10 @@ struct SwapBlocks {
   }
 };
 
-// Transposes the squares that lie in the same kCount lanes of each vector. For 16 bytes, every
-// instruction set zips in one step.
+// Within blocks of this size, every instruction set zips in one step.
+inline constexpr int kBlockBytes = 16;
+
+// Transposes the squares that lie in the same kCount lanes of each vector.
 template <class V, int kCount>
 NORMOPS_INLINE void transpose_blocks(V* rows) {
   static_assert(kCount == 2 || kCount == 4);
@@ -100,10 +102,10 @@ NORMOPS_INLINE void transpose_blocks(V* rows) {
   });
 }
 
-// Transposes a square of vectors, by swapping ever smaller off-diagonal blocks down to 16 bytes.
+// Transposes a square of vectors, by swapping ever smaller off-diagonal blocks down to kBlockBytes.
 template <class V, int kBlock = kWidth<V> / 2>
 NORMOPS_INLINE void transpose(V (&rows)[kWidth<V>]) {
-  constexpr int kSmall = 16 / sizeof(ScalarOf<V>);
+  constexpr int kSmall = kBlockBytes / sizeof(ScalarOf<V>);
   if constexpr (kBlock >= kSmall) {
     unrolled<kWidth<V> / 2>([&](int pair) NORMOPS_BODY {
       const int row = pair / kBlock * 2 * kBlock + pair % kBlock;

@@ -4,11 +4,9 @@
 // blocks. A whole square would take twice as many for each column, however few columns there are.
 #pragma once
 
-#include "cpu/simd/memory.h"
+#include "cpu/simd/alternate.h"
 
 namespace normops::cpu::NORMOPS_ISA {
-
-inline constexpr int kBlockBytes = 16;
 
 // The baseline's vectors are a single block, which it widens first.
 template <class T>
@@ -47,8 +45,8 @@ NORMOPS_INLINE VectorFor<T> load_blocks(const T* from, [[maybe_unused]] int64_t 
 template <class T>
 NORMOPS_INLINE std::array<Floats, 2> widen_pairs(Floats pairs) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    return {reinterpret<Floats>(to_bits(pairs) << 16),
-            reinterpret<Floats>(to_bits(pairs) & 0xFFFF0000U)};
+    return {widen_alternate(to_bits(pairs), /*odd=*/false),
+            widen_alternate(to_bits(pairs), /*odd=*/true)};
   } else {
     const auto halves = reinterpret<Vector<uint16_t>>(pairs);
     const auto fours = reinterpret<Doubles>(shuffle<EvenThenOdd<8>>(halves, halves));

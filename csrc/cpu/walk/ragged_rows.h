@@ -42,7 +42,7 @@ NORMOPS_INLINE void stream_ragged_rows(const Tile tile, const Io& io, const Valu
     prefetch(io.result, first + tile.stride);
     prefetch(io.result, first + tile.stride + tile.columns - 1);
     for (int64_t strip = 0; strip * kWidth<V> < tile.columns; ++strip) {
-      const int64_t column = smaller(strip * kWidth<V>, tile.columns - kWidth<V>);
+      const int64_t column = strip_of<V>(tile, strip).column;
       const Position at{first + column, kWidth<V>, strip, {true, first + column + ahead}};
       store(scratch.as<Result>() + column, value(row, strip, at));
     }
