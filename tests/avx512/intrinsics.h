@@ -69,6 +69,10 @@ inline void _mm512_stream_ps(float* to, __m512 x) {
   std::memcpy(to, &x, sizeof x);
 }
 
+inline __m512i _mm512_cvtepu16_epi32(__m256i x) {
+  return by_lane::make<__m512i, uint32_t>([&](int i) { return by_lane::at<uint16_t>(x, i); });
+}
+
 inline __m512 _mm512_cvtph_ps(__m256i x) {
   return by_lane::make<__m512, float>(
       [&](int i) { return _cvtsh_ss(by_lane::at<uint16_t>(x, i)); });

@@ -1,5 +1,7 @@
 #include "core/states/maximum.h"
 #include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/extrema_columns.h"
+#include "cpu/kernels/extrema_indices.h"
 #include "cpu/kernels/extrema_rows.h"
 #include "cpu/walk/walk.h"
 
@@ -139,9 +141,13 @@ struct Extrema : ReduceOp {
 template <class T, int kEnds>
 struct IndexedExtrema : Extrema<T, kEnds> {
   using Base = Extrema<T, kEnds>;
-  using Base::Base;
   using V = VectorFor<T>;
   using State = Winners<V, kEnds>;
+
+  bool streams;
+
+  explicit IndexedExtrema(const ExtremaArgs& args)
+      : Base(args.ends), streams(should_stream_indices<T>(args)) {}
 
   // Plain comparisons are tried first, and are right unless the slice holds NaN.
   template <class Slice, class Io>
@@ -189,30 +195,18 @@ struct IndexedExtrema : Extrema<T, kEnds> {
   NORMOPS_INLINE void emit(const State& winners, Slots slots) const {
     unrolled<kEnds>([&](int end) NORMOPS_BODY {
       this->emit_values(end, this->oriented(winners.best[end].value, end), slots);
+      const auto part = [&](int i) NORMOPS_BODY {
+        return (part_as<Indices>(winners.epoch[end], i) << kEpochShift) +
+               part_as<Indices>(winners.best[end].index, i);
+      };
       int64_t* first = this->ends[end].indices + slots.first;
       if (slots.stride == 1) {
-        return store_indices(first, winners.epoch[end], winners.best[end].index, slots.lanes);
+        return store_indices<kWidth<V>>(first, slots.lanes, streams, part);
       }
       int64_t indices[kWidth<V>];
-      store_indices(indices, winners.epoch[end], winners.best[end].index, kWidth<V>);
+      store_indices<kWidth<V>>(indices, kWidth<V>, /*streams=*/false, part);
       for (int lane = 0; lane < slots.lanes; ++lane) {
         first[lane * slots.stride] = indices[lane];
-      }
-    });
-  }
-
-  // A vector of int64 at a time: GCC takes a wider one apart on the stack.
-  static NORMOPS_INLINE void store_indices(int64_t* to, IndexOf<V> epochs, IndexOf<V> indices,
-                                           int lanes) {
-    using Wide = Vector<int64_t>;
-    unrolled<kWidth<V> / kWidth<Wide>>([&](int part) NORMOPS_BODY {
-      const Wide wide = (part_as<Wide>(epochs, part) << kEpochShift) + part_as<Wide>(indices, part);
-      const int first = part * kWidth<Wide>;
-      if (lanes - first >= kWidth<Wide>) {
-        std::memcpy(to + first, &wide, sizeof wide);
-      } else if (lanes > first) {
-        store_partial(reinterpret_cast<double*>(to + first), reinterpret<Doubles>(wide),
-                      lanes - first);
       }
     });
   }
@@ -230,9 +224,14 @@ void extrema(const ExtremaArgs& args) {
       // RowExtrema takes twice as many 16-bit elements in a step, and may win sooner.
       constexpr bool kIsWide = sizeof(T) > 2;
       if (args.ends[0].indices != nullptr) {
+        if constexpr (!kIsWide) {
+          if (ColumnExtrema<T, kEnds>::suits(args.geometry)) {
+            return ColumnExtrema<T, kEnds>(args).run(args.geometry, io.source);
+          }
+        }
         constexpr int64_t kMost = kIsWide ? 768 / kEnds : std::min<int64_t>(24 * kLanes, 256);
         walk<ShortLengths<(2 + 2 * kEnds) * kLanes, kMost, kShortSample>>(
-            args.geometry, io, IndexedExtrema<T, kEnds>(args.ends));
+            args.geometry, io, IndexedExtrema<T, kEnds>(args));
       } else {
         constexpr int64_t kMost = kLanes > 8 ? 256 : (kIsWide ? 128 : 96);
         walk<ShortLengths<2 * kLanes, kMost, 96>>(args.geometry, io, Extrema<T, kEnds>(args.ends));

@@ -4,9 +4,9 @@
 #pragma once
 
 #include <algorithm>
-#include <limits>
 
 #include "core/kernels.h"
+#include "cpu/kernels/extrema_bits.h"
 #include "cpu/runtime.h"
 #include "cpu/walk/slice.h"
 
@@ -59,8 +59,8 @@ class RowExtrema {
  private:
   // A key orders elements as an integer. For the maximum it is the magnitude's bits, complemented
   // if the element is negative; for the minimum, if it is positive. NaN has the highest key.
-  using Word = std::conditional_t<sizeof(T) == 2, uint16_t, BitsOf<Compute<T>>>;
-  using Key = std::make_signed_t<Word>;
+  using Word = typename ElementBits<T>::Word;
+  using Key = typename ElementBits<T>::Key;
   using Words = Vector<Word>;
   using Keys = Vector<Key>;
 
@@ -68,13 +68,10 @@ class RowExtrema {
   // The price of merging lanes once more, against that of searching a longer block.
   static constexpr int64_t kBlock = 32 * kLanes;
   static constexpr int64_t kChunk = 32768;
-  static constexpr Key kMagnitude = std::numeric_limits<Key>::max();
+  static constexpr Key kMagnitude = ElementBits<T>::kMagnitude;
+  static constexpr Word kSign = ElementBits<T>::kSign;
+  static constexpr Key kInfinity = ElementBits<T>::kInfinity;
   static constexpr Key kNan = kMagnitude;
-  static constexpr Word kSign = Word{kMagnitude} + 1;
-  static constexpr Key kInfinity =
-      std::is_same_v<T, Float16>
-          ? 0x7C00
-          : Format<Compute<T>>::kExponent >> 8 * (sizeof(Compute<T>) - sizeof(T));
 
   // The first block that holds the best key so far.
   struct Leader {
@@ -97,13 +94,6 @@ class RowExtrema {
       maximum.challenge(later.maximum);
     }
   };
-
-  template <class Integers>
-  static NORMOPS_INLINE Integers higher(Integers a, Integers b) {
-    return a > b ? a : b;
-  }
-
-  static NORMOPS_INLINE Words lower(Words a, Words b) { return a < b ? a : b; }
 
   template <int kDistance = kLanes / 2>
   static NORMOPS_INLINE Key highest_lane(Keys keys) {

@@ -17,8 +17,16 @@ using Shorts = Vector<uint16_t, kWidth<Floats>>;
 template <class T>
 using Stored = std::conditional_t<sizeof(T) == 2, Shorts, VectorFor<T>>;
 
+NORMOPS_INLINE Words zero_extend(Shorts shorts) {
+#ifdef __AVX2__
+  return reinterpret<Words>(
+      NORMOPS_X86(cvtepu16_epi32)(reinterpret<Vector<long long, sizeof(Shorts) / 8>>(shorts)));
+#else
+  return __builtin_convertvector(shorts, Words);
+#endif
+}
+
 #ifndef __AVX2__
-NORMOPS_INLINE Words zero_extend(Shorts shorts) { return __builtin_convertvector(shorts, Words); }
 NORMOPS_INLINE Shorts pack(Words words) { return __builtin_convertvector(words, Shorts); }
 #endif
 

@@ -72,13 +72,16 @@ NORMOPS_INLINE void unrolled(const Body& body) {
 }
 
 template <class V>
+using IndexLane = std::remove_reference_t<decltype(IndexOf<V>{}[0])>;
+
+template <class V>
 NORMOPS_INLINE IndexOf<V> lane_numbers() {
-  return from_lanes<IndexOf<V>>([](int lane) { return static_cast<IndexOf<ScalarOf<V>>>(lane); });
+  return from_lanes<IndexOf<V>>([](int lane) { return static_cast<IndexLane<V>>(lane); });
 }
 
 template <class V>
 NORMOPS_INLINE IndexOf<V> splat_index(int64_t index) {
-  return IndexOf<V>{} + static_cast<IndexOf<ScalarOf<V>>>(index);
+  return IndexOf<V>{} + static_cast<IndexLane<V>>(index);
 }
 
 // Whether a comparison holds in every lane.
@@ -189,5 +192,11 @@ template <>
 struct Lanes<cpu::NORMOPS_ISA::Vector<float>> : cpu::NORMOPS_ISA::VectorLanes<float> {};
 template <>
 struct Lanes<cpu::NORMOPS_ISA::Vector<double>> : cpu::NORMOPS_ISA::VectorLanes<double> {};
+// For the bits of 16-bit elements, which are only compared and moved.
+template <>
+struct Lanes<cpu::NORMOPS_ISA::Vector<int16_t>> {
+  using Scalar = int16_t;
+  using Index = cpu::NORMOPS_ISA::Vector<int16_t>;
+};
 
 }  // namespace normops

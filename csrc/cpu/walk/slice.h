@@ -44,7 +44,7 @@ inline constexpr int kBatchLines = 8;
 // scheduler with instructions that cannot start yet.
 // With 32 registers, 8 was 12% faster than 4. float64 is not worth the compile time.
 template <class V>
-inline constexpr int kRunSteps = kIsFloat32<V> ? NORMOPS_VECTOR_BYTES / 8 : 2;
+inline constexpr int kRunSteps = sizeof(ScalarOf<V>) <= 4 ? NORMOPS_VECTOR_BYTES / 8 : 2;
 
 template <class Element, size_t... kIndex>
 NORMOPS_INLINE auto array_of(const Element& element, std::index_sequence<kIndex...> /*indices*/) {
