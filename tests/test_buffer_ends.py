@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.kernel, pytest.mark.parametrize("side", ["start", "end
 SHAPES = [
     *[(3, length, 1) for length in range(1, 82)],
     *[(2, length, width) for length in (3, 30) for width in range(2, 34)],
+    *[(2, 33, 17), (2, 130, 51), (2, 3, 259), (2, 9, 259)],
     *[shape for shape in GEOMETRIES if shape[0] * shape[1] * shape[2] < 40_000],
 ]
 libc = ctypes.CDLL(None)

@@ -47,6 +47,7 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
         ("softmax", (64,), torch.clone),
         ("softmax", (77,), torch.clone),
         ("softmax", (197,), torch.clone),
+        ("softmax", (4099,), torch.clone),
         ("softmax", (8224,), torch.clone),
         ("softmax", (50257,), torch.clone),
         ("softmax", (100, 1000), torch.clone),
@@ -55,6 +56,9 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
         ("log_softmax", (1023,), torch.clone),
         ("log_softmax", (50257,), torch.clone),
         ("log_softmax", (20, 64), torch.clone),
+        ("log_softmax", (63, 3), torch.clone),
+        ("log_softmax", (33, 17), torch.clone),
+        ("log_softmax", (1030, 7), torch.clone),
         ("log_softmax", (200, 2048), torch.clone),
         ("log_softmax", (300, 403), torch.clone),
         ("l2_normalize", (16,), torch.clone),
@@ -64,6 +68,12 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
         ("l2_normalize", (1027,), torch.clone),
         ("l2_normalize", (4099,), torch.clone),
         ("l2_normalize", (20, 50), torch.clone),
+        ("l2_normalize", (25, 2), torch.clone),
+        ("l2_normalize", (13, 15), torch.clone),
+        ("l2_normalize", (257, 9), torch.clone),
+        ("l2_normalize", (300, 13), torch.clone),
+        ("l2_normalize", (45, 67), torch.clone),
+        ("l2_normalize", (257, 19), torch.clone),
         ("l2_normalize", (200, 88), torch.clone),
         ("l2_normalize", (70, 1025), torch.clone),
         ("group_norm", (300, 5), torch.clone),
@@ -94,7 +104,19 @@ def test_a_result_too_large_for_the_cache_equals_its_parts(name, sample, layout,
         assert torch.equal(result, torch.cat(pieces))
 
 
-@pytest.mark.parametrize("length", [127, 211, 256, 301, 9008])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("sample", [(1,), (3,), (2, 64), (2, 67), (3, 512), (9, 515)], ids=shape_id)
+def test_indices_too_large_for_the_cache_equal_their_parts(sample, dtype):
+    sample_bytes = math.prod(sample) * dtype.itemsize + 2 * 8 * math.prod(sample[1:])
+    x = torch.randn(math.ceil(0.8 * last_level_cache_bytes() / sample_bytes), *sample, dtype=dtype)
+    with threads(STREAMING_THREADS):
+        whole = ops.reduce_minmax(x, [1])
+    parts = [ops.reduce_minmax(part, [1]) for part in x.chunk(6)]
+    for result, pieces in zip(whole, zip(*parts, strict=True), strict=True):
+        assert torch.equal(result, torch.cat(pieces))
+
+
+@pytest.mark.parametrize("length", [127, 211, 256, 301, 4111, 9008])
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_streamed_rows_are_not_spoiled_by_their_neighbours(name, length):
     """A row may be written while the next is computed. 16-bit rows are widened on the way."""

@@ -11,6 +11,7 @@
 #include <atomic>
 #include <exception>
 #include <fstream>
+#include <string>
 
 #include "core/geometry.h"
 
@@ -20,11 +21,23 @@ namespace {
 // Waking a second thread costs about as much as one thread takes over this many elements.
 constexpr int64_t kElementsPerThread = 16384;
 
-// 0 if unknown. sysconf will not do: on AMD it adds up caches that a core cannot reach.
-size_t last_level_cache_bytes() {
+// Of level 2 or 3, and 0 if unknown. sysconf will not do: on AMD it adds up caches that a core
+// cannot reach.
+size_t cache_bytes(int level) {
   size_t kilobytes = 0;
-  std::ifstream("/sys/devices/system/cpu/cpu0/cache/index3/size") >> kilobytes;
+  std::ifstream("/sys/devices/system/cpu/cpu0/cache/index" + std::to_string(level) + "/size") >>
+      kilobytes;
   return kilobytes * 1024;
+}
+
+// On Xeons from Ice Lake on, a core reaches the L3 cache hardly faster than memory.
+bool has_slow_l3() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("icelake-server") ||
+         (__builtin_cpu_is("intel") && __builtin_cpu_supports("avx512bf16"));
+#else
+  return false;
+#endif
 }
 
 // Up to Zen 2, four cores at most share an L3 cache, and a virtual machine does not tell which.
@@ -40,15 +53,12 @@ size_t caches_in_reach() {
 
 // How much of the L3 cache an op may fill before its result streams. Other data needs room too.
 size_t cacheable_bytes() {
-  const size_t cache = last_level_cache_bytes();
-#ifdef __x86_64__
-  // A Xeon's is hardly faster to write than memory. With Ice Lake's 48 MB, two ops in a row were
-  // level at 12 MB each, and by streaming won 10% at 16 and 20 to 30% beyond.
-  if (__builtin_cpu_is("icelake-server") ||
-      (__builtin_cpu_is("intel") && __builtin_cpu_supports("avx512bf16"))) {
+  const size_t cache = cache_bytes(3);
+  // With Ice Lake's 48 MB, two ops in a row were level at 12 MB each, and by streaming won 10% at
+  // 16 and 20 to 30% beyond.
+  if (has_slow_l3()) {
     return cache / 10 * 3;
   }
-#endif
   // With a Zen's 32 MB, streaming lost up to 50% at 20 MB, was about level from 25 to 28, and won
   // 35% at 32.
   return cache / 4 * 3;
@@ -184,6 +194,12 @@ bool should_stream(size_t bytes) {
   return limit > 0 && bytes > limit * caches_in_reach() && streaming_pays();
 }
 
+// What leaves the L2 cache before its turn must be fetched again: 15 to 20% slower on an Ice Lake.
+bool should_prefetch_whole(size_t bytes) {
+  static const size_t limit = has_slow_l3() ? cache_bytes(2) / 2 : 0;
+  return limit == 0 || bytes <= limit;
+}
+
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr size_t kHugePage = size_t{2} << 20;
@@ -194,14 +210,17 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 #endif
 }
 
-// Whole units are kept on one thread unless that leaves more than an eighth of the time idle.
-bool splits_units(const Workload& work) {
-  if (work.chunks == 1 || work.units * work.unit_elements <= kElementsPerThread) {
+// An idle share of up to an eighth is tolerated.
+bool leaves_threads_idle(int64_t count, int64_t item_elements) {
+  if (count * item_elements <= kElementsPerThread) {
     return false;
   }
-  const int64_t threads = at::get_num_threads();
-  const int64_t slots = round_up(work.units, threads);
-  return 8 * (slots - work.units) > slots;
+  const int64_t slots = round_up(count, at::get_num_threads());
+  return 8 * (slots - count) > slots;
+}
+
+bool splits_units(const Workload& work) {
+  return work.chunks > 1 && leaves_threads_idle(work.units, work.unit_elements);
 }
 
 int64_t units_at_once(const Workload& work) {

@@ -40,6 +40,9 @@ class Scratch {
 // this CPU. They save reading each line first, but leave nothing in cache for the next op.
 bool should_stream(size_t bytes);
 
+// Whether a pass over a unit with so many bytes of input should fetch the whole of the next unit.
+bool should_prefetch_whole(size_t bytes);
+
 // For a result that is about to be written in full. Fresh memory otherwise takes a page fault
 // every 4 KB, which costs several times as much as the kernel.
 void advise_huge_pages(void* data, size_t bytes);
@@ -63,6 +66,9 @@ struct Phases {
   UnitPhase finish;
   ChunkPhase apply;  // optional
 };
+
+// Whether parallel_for would leave threads idle that smaller items could keep busy.
+bool leaves_threads_idle(int64_t count, int64_t item_elements);
 
 // Whether there are too few units to keep the threads busy with whole ones.
 bool splits_units(const Workload& work);

@@ -66,7 +66,9 @@ class GroupTiling {
 
   GroupBuffers<T> buffers(const GroupNormProblem& problem, const void* grad, void* result) const {
     auto io = GroupBuffers<T>::from({{1, geometry_.elements(), 1}, problem.input, grad, result});
-    io.ahead = prefetch_distance(unit_channels_ * geometry_.pixels);
+    // With wider elements, even an activation waits for memory.
+    const bool is_busy = problem.activation != Activation::None && sizeof(T) == 2;
+    io.ahead = io.prefetch_distance(unit_channels_ * geometry_.pixels, is_busy);
     return io;
   }
 

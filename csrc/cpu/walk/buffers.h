@@ -9,18 +9,16 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
+template <class V>
+inline constexpr bool kIsWholeLine = sizeof(V) == kCacheLine;
+template <class V>
+inline constexpr bool kIsHalfLine = sizeof(V) == kCacheLine / 2;
+
 // How far ahead to prefetch in a long run of memory. This was the best of 1K to 64K elements.
 inline constexpr int64_t kPrefetchElements = 4096;
 
 // A fresh result is seldom in cache. Then prefetching this far saves a quarter or more.
 inline constexpr int64_t kResultAhead = 2048;
-
-// The distance from a pass over `elements` to what it should prefetch: the same place in the next
-// unit, so that the first pass over that finds it in cache, unless the two would crowd even L3.
-inline int64_t prefetch_distance(int64_t elements) {
-  constexpr int64_t kMostElements = 1 << 20;
-  return elements > kMostElements ? kPrefetchElements : larger(elements, kPrefetchElements);
-}
 
 template <class T>
 NORMOPS_INLINE void prefetch_lines(const T* buffer, int64_t offset, int64_t count) {
@@ -57,12 +55,22 @@ struct Buffers {
             raw.result != raw.source && should_stream(raw.geometry.elements() * element_bytes)};
   }
 
+  // The distance from a pass over a unit to what it should prefetch: the same place in the next
+  // one, so that the first pass over that finds it in cache, if there is room for both. A pass
+  // that is bound by arithmetic can afford a fetch that only reaches the L3 cache.
+  int64_t prefetch_distance(int64_t unit_elements, bool is_busy = false) const {
+    const size_t bytes = unit_elements * sizeof(Source) * (grad == nullptr ? 1 : 2);
+    constexpr int64_t kMostElements = 1 << 20;  // in the L3 cache
+    const bool fits = unit_elements <= kMostElements && (is_busy || should_prefetch_whole(bytes));
+    return fits ? larger(unit_elements, kPrefetchElements) : kPrefetchElements;
+  }
+
   bool is_in_place() const { return result_is_read || static_cast<const void*>(result) == source; }
 
   // Rows that are written in turns stream only with AVX-512, and if they are whole lines. Half a
   // line of 16-bit results then waits for three other rows, which Zen 5 bears well.
   bool streams_abreast(int64_t length) const {
-    return streams && sizeof(V) == kCacheLine && length % (kStoresPerLine * kWidth<V>) == 0 &&
+    return streams && kIsWholeLine<V> && length % (kStoresPerLine * kWidth<V>) == 0 &&
            reinterpret_cast<uintptr_t>(result) % kCacheLine == 0;
   }
 
@@ -202,7 +210,7 @@ struct Buffers {
 
   // Rows abreast have asked streams_abreast.
   static NORMOPS_INLINE bool fills_whole_lines(const RowBatch<V>& /*rows*/) {
-    return sizeof(V) == kCacheLine;
+    return kIsWholeLine<V>;
   }
 
   NORMOPS_INLINE bool fills_whole_lines(const RowSlice<V>& slice) const {

@@ -1,6 +1,7 @@
 // Keeping and merging the states of a reduction that is cut into chunks.
 #pragma once
 
+#include "cpu/runtime.h"
 #include "cpu/walk/op.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -17,6 +18,15 @@ void merge_pairwise(State* states, int64_t count, int64_t width) {
       }
     }
   }
+}
+
+// Whether each unit in progress can keep a float32 for each of its elements: in up to 1 MB for each
+// thread, and unless the input is small, for at most one element in 50.
+inline bool can_keep_in_scratch(const Workload& work) {
+  constexpr int64_t kMostValues = 1 << 18;
+  const int64_t elements = work.units * work.unit_elements;
+  const int64_t values = work.unit_elements * units_at_once(work);
+  return elements <= kMostValues || (work.unit_elements <= kMostValues && values <= elements / 50);
 }
 
 // The workspace of a reduction in chunks: a state per chunk and strip, then a MapOp's factors.

@@ -3,6 +3,7 @@
 
 #include "cpu/runtime.h"
 #include "cpu/walk/chunk_states.h"
+#include "cpu/walk/flat_columns.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
@@ -32,7 +33,7 @@ void walk_chunked_rows(const Rows rows, Io io, const Op& op) {
   const ChunkStates<Op> states(rows.chunks(), 1);
   Io later_io = io;
   io.ahead = kPrefetchElements;
-  later_io.ahead = prefetch_distance(rows.row_elements());
+  later_io.ahead = io.prefetch_distance(rows.row_elements());
   const auto fold = [&](int64_t row, int64_t chunk, void* workspace) {
     *states.of_chunk(workspace, chunk) = op.fold(rows.part(row, chunk).prefetching(), Io{io});
   };
@@ -41,7 +42,15 @@ void walk_chunked_rows(const Rows rows, Io io, const Op& op) {
   };
   const auto apply = [&](int64_t row, int64_t chunk, void* workspace) {
     if constexpr (Op::kMaps) {
-      apply_to_slice(op, *states.factors(workspace), rows.part(row, chunk), Io{later_io});
+      const auto part = rows.part(row, chunk);
+      const auto* factors = states.factors(workspace);
+      if constexpr (kCanWriteFlat<Op, Io> && !decltype(part)::kIsPlain) {
+        if (io.streams && part.rows >= kWidth<typename Io::V>) {
+          return write_flat_block(op, io, part.offset, part.rows, rows.geometry.inner,
+                                  [&](auto table) { table.set_packed(rows.lanes, *factors); });
+        }
+      }
+      apply_to_slice(op, *factors, part, Io{later_io});
     }
   };
   run_phases(rows.workload(states.bytes()),
@@ -52,17 +61,12 @@ void walk_chunked_rows(const Rows rows, Io io, const Op& op) {
 // bits, so the choice may depend on the batch.
 template <class Io, class Rows>
 bool should_keep_rows(const Rows& rows, const Io& io) {
-  const int64_t length = rows.row_elements();
   if constexpr (sizeof(*io.result) == 2) {
-    // In up to 1 MB of scratch for each thread. Unless the input is small, it must stay within 4%.
-    constexpr int64_t kMostValues = 1 << 18;
-    const int64_t elements = rows.geometry.elements();
-    const int64_t values = length * units_at_once(rows.workload(0));
-    return elements <= kMostValues || (length <= kMostValues && values <= elements / 50);
+    return can_keep_in_scratch(rows.workload(0));
   } else {
     // They must not go out to memory. Nor can they stream, which costs more than AVX-512's
     // exponential does.
-    return length <= 1 << 21 && !(io.streams && Lanes<typename Io::V>::kNativeScale);
+    return rows.row_elements() <= 1 << 21 && !(io.streams && Lanes<typename Io::V>::kNativeScale);
   }
 }
 
@@ -85,7 +89,7 @@ void walk_kept_rows(const Rows rows, Io io, const Op& op) {
   };
   Io later_io = io;
   io.ahead = kPrefetchElements;
-  later_io.ahead = prefetch_distance(length);
+  later_io.ahead = io.prefetch_distance(length);
   later_io.streams = io.streams && !(keeps && kKeepsInResult);
 
   const auto fold = [&](int64_t row, int64_t chunk, void* workspace) {

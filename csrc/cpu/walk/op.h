@@ -109,6 +109,31 @@ NORMOPS_INLINE void map_row_range(const Op& op, int64_t begin, int64_t end, int6
   });
 }
 
+template <class Line, class Body>
+NORMOPS_INLINE void for_each_line(int64_t count, const Line& line, const Body& body) {
+#pragma GCC unroll 1
+  for (int64_t i = 0; i < count; ++i) {
+    body(i, line(i).first);
+  }
+}
+
+// All of run_batch but the writing, for a map with no shortcut: calls take(i, line i's factors).
+template <class Op, class Line, class Io, class Take>
+NORMOPS_INLINE void finish_batch(const Op& op, int64_t count, const Line& line, const Io& io,
+                                 const Take& take) {
+  const auto each_line = [&](const auto& body) NORMOPS_BODY { for_each_line(count, line, body); };
+  typename Op::State states[kBatchLines];
+  if constexpr (Op::kSurveys) {
+    typename Io::V surveyed[kBatchLines];
+    each_line([&](int64_t i, auto slice) NORMOPS_BODY { surveyed[i] = op.survey(slice, io); });
+    each_line([&](int64_t i, auto slice)
+                  NORMOPS_BODY { states[i] = op.fold_surveyed(slice, io, surveyed[i]); });
+  } else {
+    each_line([&](int64_t i, auto slice) NORMOPS_BODY { states[i] = op.fold(slice, io); });
+  }
+  each_line([&](int64_t i, auto /*slice*/) NORMOPS_BODY { take(i, op.finish(states[i])); });
+}
+
 // As run_whole, for up to kBatchLines lines of `steps` vectors each, a pass at a time: the next
 // pass over a line must wait for a merge across lanes and a division, and meanwhile there are the
 // other lines. `line(i)` gives a slice and its slots.
@@ -116,12 +141,7 @@ template <class Op, class Line, class Io>
 NORMOPS_INLINE void run_batch(const Op& op, int64_t count, [[maybe_unused]] int64_t steps,
                               const Line& line, const Io& io) {
   using V = typename Io::V;
-  const auto each_line = [&](const auto& body) NORMOPS_BODY {
-#pragma GCC unroll 1
-    for (int64_t i = 0; i < count; ++i) {
-      body(i, line(i).first);
-    }
-  };
+  const auto each_line = [&](const auto& body) NORMOPS_BODY { for_each_line(count, line, body); };
   if constexpr (!Op::kMaps) {
     each_line([&](int64_t i, auto slice)
                   NORMOPS_BODY { run_whole(op, slice, io, line(i).second); });
@@ -134,17 +154,9 @@ NORMOPS_INLINE void run_batch(const Op& op, int64_t count, [[maybe_unused]] int6
     each_line([&](int64_t i, auto slice)
                   NORMOPS_BODY { op.write_kept(slice, io, carried[i], kept + i * steps); });
   } else {
-    typename Op::State states[kBatchLines];
     typename Op::Factors factors[kBatchLines];
-    if constexpr (Op::kSurveys) {
-      V surveyed[kBatchLines];
-      each_line([&](int64_t i, auto slice) NORMOPS_BODY { surveyed[i] = op.survey(slice, io); });
-      each_line([&](int64_t i, auto slice)
-                    NORMOPS_BODY { states[i] = op.fold_surveyed(slice, io, surveyed[i]); });
-    } else {
-      each_line([&](int64_t i, auto slice) NORMOPS_BODY { states[i] = op.fold(slice, io); });
-    }
-    each_line([&](int64_t i, auto /*slice*/) NORMOPS_BODY { factors[i] = op.finish(states[i]); });
+    finish_batch(op, count, line, io,
+                 [&](int64_t i, const auto& own) NORMOPS_BODY { factors[i] = own; });
     each_line([&](int64_t i, auto slice)
                   NORMOPS_BODY { apply_to_slice(op, factors[i], slice, io); });
   }

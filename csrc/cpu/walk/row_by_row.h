@@ -6,9 +6,6 @@
 namespace normops::cpu::NORMOPS_ISA {
 
 template <class V>
-inline constexpr bool kIsHalfLine = sizeof(V) == kCacheLine / 2;
-
-template <class V>
 NORMOPS_INLINE bool fits_a_streamed_run(const Tile& tile) {
   return tile.columns >= kStreamedSteps * kWidth<V>;
 }

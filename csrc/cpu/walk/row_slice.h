@@ -37,6 +37,7 @@ class PackedLanes {
     for (int lane = 0; lane < kWidth<V>; ++lane) {
       row_[lane] = lane / inner_ % rows_per_step_;
       column_[lane] = lane % inner_;
+      next_column_[lane] = (lane + kWidth<V>) % inner_;
     }
   }
 
@@ -45,6 +46,7 @@ class PackedLanes {
   int step_elements() const { return rows_per_step_ * inner_; }
   IndexOf<V> row() const { return row_; }
   IndexOf<V> column() const { return column_; }
+  IndexOf<V> next_column() const { return next_column_; }  // of the vector that follows in memory
 
   // Merges the lanes of each column, into all of them.
   template <class State>
@@ -58,7 +60,7 @@ class PackedLanes {
   }
 
  private:
-  IndexOf<V> row_{}, column_{};
+  IndexOf<V> row_{}, column_{}, next_column_{};
   int inner_;
   int rows_per_step_ = 1;
 };

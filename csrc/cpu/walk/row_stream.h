@@ -24,6 +24,7 @@ class RowStream {
   // Moves on to the next row, and takes care of all that its bursts leave out.
   template <class Value>
   NORMOPS_INLINE void begin_row(const Value& value) {
+    put_held();
     row_ += has_begun_ ? length_ : 0;
     const int skew = lanes_past_alignment(row_);
     if (skew != 0) {
@@ -31,6 +32,7 @@ class RowStream {
     }
     start_ = partial_lanes<V>(-skew);
     vectors_ = (length_ - start_) / kWidth<V>;
+    hold_half_line(value);
 #pragma GCC unroll 1
     for (; (vectors_ & (kBurst - 1)) != 0; --vectors_, start_ += kWidth<V>) {
       put(row_ + start_, std::array{value(start_)});
@@ -68,6 +70,7 @@ class RowStream {
   }
 
   NORMOPS_INLINE void end_last_row() const {
+    put_held();
     if (const int skew = lanes_past_alignment(row_ + length_); skew != 0) {
       store(row_ + length_ - skew, rotated(last_, skew), partial_lanes<V>(skew));
     }
@@ -77,6 +80,27 @@ class RowStream {
   static NORMOPS_INLINE V rotated(V x, int lanes_up) {
     return permute(x, (lane_numbers<V>() - lanes_up) & (kWidth<V> - 1));
   }
+
+  // Bursts must be whole lines: streamed in halves with a wait between them, a row took up to
+  // twice as long. So a last vector that begins a line waits for the next row.
+  template <class Value>
+  NORMOPS_INLINE void hold_half_line(const Value& value) {
+    if constexpr (kIsHalfLine<V>) {
+      holds_ = vectors_ > 0 && elements_past_multiple<kCacheLine>(end_of_bursts()) != 0;
+      if (holds_) {
+        --vectors_;
+        held_ = value(end_of_bursts() - row_);
+      }
+    }
+  }
+
+  NORMOPS_INLINE void put_held() const {
+    if (kIsHalfLine<V> && holds_) {
+      put(end_of_bursts(), std::array{held_});
+    }
+  }
+
+  NORMOPS_INLINE ScalarOf<V>* end_of_bursts() const { return row_ + start_ + vectors_ * kWidth<V>; }
 
   NORMOPS_INLINE void join_to_row_before(V first, int skew) const {
     if (!has_begun_) {
@@ -104,11 +128,12 @@ class RowStream {
   }
 
   V last_{};  // ends where the row does
+  V held_{};
   ScalarOf<V>* row_;
   int64_t length_;
   int64_t start_ = 0, vectors_ = 0;  // of the bursts
   bool streams_;
-  bool has_begun_ = false;
+  bool has_begun_ = false, holds_ = false;
 };
 
 }  // namespace normops::cpu::NORMOPS_ISA

@@ -3,36 +3,50 @@
 
 #include "cpu/runtime.h"
 #include "cpu/walk/chunked_rows.h"
+#include "cpu/walk/flat_columns.h"
 #include "cpu/walk/streamed_rows.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
 // Rows of one slice each, which take each pass in batches.
-template <class Op, class Io, class Lanes>
-void walk_whole_rows(const Geometry geometry, Io io, const Op& op,
-                     [[maybe_unused]] const Lanes& lanes) {
-  using V = typename Io::V;
+template <class Op, class Io, class V>
+void walk_whole_rows(const Geometry geometry, const Io io, const Op& op, PlainLanes<V> /*lanes*/) {
+  parallel_for(geometry.outer, geometry.reduced, [&](int64_t begin, int64_t end) {
+    const Io own_io = io;
+    map_row_range(op, begin, end, geometry.reduced, own_io,
+                  [&](const RowSlice<V>& row, const auto& value)
+                      NORMOPS_BODY { write_cheap_slice(row, own_io, value); });
+  });
+}
+
+template <class Op, class Io, class V>
+void walk_whole_rows(const Geometry geometry, const Io io, const Op& op,
+                     const PackedLanes<V>& lanes) {
   const int64_t row_elements = geometry.reduced * geometry.inner;
-  io.ahead = prefetch_distance(row_elements);
+  const auto lines_from = [&](int64_t first) NORMOPS_BODY {
+    return [&, first](int64_t i) NORMOPS_BODY {
+      // A slow fold prefetches by itself.
+      return std::pair{RowSlice<V, PackedLanes<V>>{lanes, (first + i) * row_elements, 0,
+                                                   geometry.reduced, !Op::kFoldsSlowly},
+                       Slots{(first + i) * geometry.inner, 1, lanes.inner()}};
+    };
+  };
+  if constexpr (kCanWriteFlat<Op, Io>) {
+    const auto fill = [&](int64_t first, int64_t count, char* tables) {
+      finish_batch(op, count, lines_from(first), Io{io}, [&](int64_t i, auto factors) NORMOPS_BODY {
+        FactorTable<V, typename Op::Factors>(tables, i, geometry.inner).set_packed(lanes, factors);
+      });
+    };
+    if (io.streams) {
+      return map_flat_samples(geometry, io, op, fill);
+    }
+  }
+  const int64_t steps = divide_up(geometry.reduced, lanes.rows_per_step());
+  const int64_t batch = lines_per_batch<Op, Io>(steps, kBatchLines);
   parallel_for(geometry.outer, row_elements, [&](int64_t begin, int64_t end) {
     const Io own_io = io;
-    if constexpr (RowSlice<V, Lanes>::kIsPlain) {
-      map_row_range(op, begin, end, row_elements, own_io,
-                    [&](const RowSlice<V>& row, const auto& value)
-                        NORMOPS_BODY { write_cheap_slice(row, own_io, value); });
-    } else {
-      const int64_t steps = divide_up(geometry.reduced, lanes.rows_per_step());
-      const int64_t batch = lines_per_batch<Op, Io>(steps, kBatchLines);
-      for (int64_t first = begin; first < end; first += batch) {
-        const auto line = [&](int64_t i) NORMOPS_BODY {
-          const int64_t row = first + i;
-          // A slow fold prefetches by itself.
-          return std::pair{RowSlice<V, Lanes>{lanes, row * row_elements, 0, geometry.reduced,
-                                              /*prefetches=*/!Op::kFoldsSlowly},
-                           Slots{row * geometry.inner, 1, lanes.inner()}};
-        };
-        run_batch(op, smaller(batch, end - first), steps, line, own_io);
-      }
+    for (int64_t first = begin; first < end; first += batch) {
+      run_batch(op, smaller(batch, end - first), steps, lines_from(first), own_io);
     }
   });
 }
@@ -46,6 +60,7 @@ void walk_rows(const Geometry geometry, Io io, const Op& op, const Lanes& lanes)
     }
   }
   if (geometry.reduced <= most_whole_steps<Op, Io>() * lanes.rows_per_step()) {
+    io.ahead = io.prefetch_distance(geometry.reduced * geometry.inner);
     return walk_whole_rows(geometry, io, op, lanes);
   }
   const ChunkedRows<typename Io::V, Lanes> rows{

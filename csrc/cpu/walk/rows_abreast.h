@@ -150,7 +150,7 @@ NORMOPS_INLINE bool write_rows_in_order(int64_t begin, int64_t end, int64_t leng
     if constexpr (can_stream_batches<Op, Io>()) {
       stream_batches(begin, end, length, io, op, abreast);
       return true;
-    } else if constexpr (sizeof(V) == kCacheLine) {  // or the arithmetic is the bound
+    } else if constexpr (kIsWholeLine<V>) {  // or the arithmetic is the bound
       stream_kept_batches(begin, end, length, io, op, abreast);
       return true;
     }

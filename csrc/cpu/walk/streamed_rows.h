@@ -38,64 +38,119 @@ struct StaggeredBuffers : Io {
   NORMOPS_INLINE void prefetch_result(Position /*at*/) const {}
 };
 
+template <class V>
+inline constexpr int64_t kRowChunk = kMapSteps * kWidth<V>;
+
 // An op that takes exponentials in one pass and writes in another keeps either the CPU or the
 // memory busy, never both. With each row written during the arithmetic of the next, it is up to
 // twice as fast if the result streams, and about 10% faster if a long row is in cache.
-template <class Op, class Io>
-void stagger_rows(int64_t begin, int64_t end, int64_t length, const Io io, const Op& op) {
+//
+// fold(row, io_for) must pass over the row in order, and read chunk i through io_for(i). Afterwards
+// value(element) is that row's result, up to and within the next fold's begin_slow_step for it.
+template <class Io, class Fold, class Value>
+NORMOPS_INLINE void stagger_rows(int64_t begin, int64_t end, int64_t length, const Io& io,
+                                 const Fold& fold, const Value& value) {
   using V = typename Io::V;
-  RowStream<V> out(io.result + begin * length, length, Op::kHasShortcut || io.streams);
-  int64_t out_offset = 0;
-  V kept[Op::kHasShortcut ? kMapSteps : 1];
-  std::conditional_t<Op::kHasShortcut, V, typename Op::Factors> factors{};
-  // Each kept value is read before the next row's takes its place.
-  const auto value = [&](int64_t element) NORMOPS_BODY {
-    if constexpr (Op::kHasShortcut) {
-      return load(reinterpret_cast<const ScalarOf<V>*>(kept) + element) * factors;
-    } else {
-      return op.apply(factors, io, Position{out_offset + element, kWidth<V>, 0});
-    }
-  };
-  const auto staggered_from = [&](int64_t first_step) NORMOPS_BODY {
-    const auto meanwhile = [&out, &value, first_step](Position at)
+  RowStream<V> out(io.result + begin * length, length, io.streams);
+  const auto io_for = [&](int64_t chunk) NORMOPS_BODY {
+    const auto meanwhile = [&out, &value, first_step = chunk * kMapSteps](Position at)
                                NORMOPS_BODY { out.write_at_step(first_step + at.step, value); };
     return StaggeredBuffers<Io, decltype(meanwhile)>{io, meanwhile};
   };
-  constexpr int64_t kChunk = kMapSteps * kWidth<V>;
-  const int64_t chunks = divide_up(length, kChunk);
-  const Scratch scratch(chunks * sizeof(typename Op::State));
   for (int64_t row = begin; row < end; ++row) {
-    const RowSlice<V> slice{{}, row * length, 0, length};
-    if constexpr (Op::kHasShortcut) {
-      factors = op.keep(slice, staggered_from(0), op.survey(slice, io), kept);
-    } else {
-      auto* states = scratch.as<typename Op::State>();
-      for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-        states[chunk] =
-            op.fold(slice.part(chunk * kChunk, kChunk), staggered_from(chunk * kMapSteps));
-      }
-      merge_pairwise(states, chunks, 1);
-      factors = op.finish(states[0]);
-    }
-    out_offset = slice.offset;
+    fold(RowSlice<V>{{}, row * length, 0, length}, io_for);
     out.begin_row(value);
   }
   out.write_rest(value);
   out.end_last_row();
 }
 
+// For an op with no shortcut, which reads the source again.
+template <class Op, class Io>
+void stagger_applied_rows(int64_t begin, int64_t end, int64_t length, const Io io, const Op& op) {
+  using V = typename Io::V;
+  const int64_t chunks = divide_up(length, kRowChunk<V>);
+  const Scratch scratch(chunks * sizeof(typename Op::State));
+  auto* states = scratch.as<typename Op::State>();
+  typename Op::Factors factors{};
+  int64_t offset = 0;
+  const auto fold = [&](const RowSlice<V> row, const auto& io_for) NORMOPS_BODY {
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      states[chunk] = op.fold(row.part(chunk * kRowChunk<V>, kRowChunk<V>), io_for(chunk));
+    }
+    merge_pairwise(states, chunks, 1);
+    factors = op.finish(states[0]);
+    offset = row.offset;
+  };
+  stagger_rows(begin, end, length, io, fold, [&](int64_t element) NORMOPS_BODY {
+    return op.apply(factors, io, Position{offset + element, kWidth<V>, 0});
+  });
+}
+
+// For a shortcut, on rows of one chunk.
+template <class Op, class Io>
+void stagger_kept_rows(int64_t begin, int64_t end, int64_t length, Io io, const Op& op) {
+  using V = typename Io::V;
+  io.streams = true;  // as it was, but now the compiler knows
+  V kept[kMapSteps];
+  V scale{};
+  const auto fold = [&](const RowSlice<V> row, const auto& io_for)
+                        NORMOPS_BODY { scale = op.keep(row, io_for(0), op.survey(row, io), kept); };
+  stagger_rows(begin, end, length, io, fold, [&](int64_t element) NORMOPS_BODY {
+    return load(reinterpret_cast<const float*>(kept) + element) * scale;
+  });
+}
+
+// For a shortcut, on rows of several chunks, each of which has a scale of its own. The bits must be
+// walk_kept_rows's, since the batch and the threads choose between the two.
+template <class Op, class Io>
+void stagger_kept_chunks(int64_t begin, int64_t end, int64_t length, Io io, const Op& op) {
+  using V = typename Io::V;
+  using State = typename Op::State;
+  constexpr int64_t kChunk = kRowChunk<V>;
+  io.streams = true;
+  const int64_t chunks = divide_up(length, kChunk);
+  const Scratch scratch(chunks * (2 * sizeof(State) + sizeof(V) + kChunk * sizeof(float)));
+  auto* parts = scratch.as<State>();
+  State* merged = parts + chunks;
+  V* scales = reinterpret_cast<V*>(merged + chunks);
+  V* kept = scales + chunks;
+  const auto fold = [&](const RowSlice<V> row, const auto& io_for) NORMOPS_BODY {
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      const auto put = [own = kept + chunk * kMapSteps](Position at, V value)
+                           NORMOPS_BODY { own[at.step] = value; };
+      merged[chunk] = parts[chunk] =
+          op.fold_keeping(row.part(chunk * kChunk, kChunk), io_for(chunk), put);
+    }
+    merge_pairwise(merged, chunks, 1);
+    const auto factors = op.finish(merged[0]);
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      scales[chunk] = op.factors_of_part(factors, parts[chunk]).scale;
+    }
+  };
+  stagger_rows(begin, end, length, io, fold, [&](int64_t element) NORMOPS_BODY {
+    const auto position = static_cast<uint64_t>(element);
+    const V* scale = scales + position / kChunk;
+    const V values = load(reinterpret_cast<const float*>(kept) + element);
+    if (const int left = kChunk - position % kChunk; __builtin_expect(left < kWidth<V>, 0)) {
+      return values * (lane_numbers<V>() < left ? scale[0] : scale[1]);
+    }
+    return values * scale[0];
+  });
+}
+
 template <class Op, class Io>
 bool should_stagger(const Geometry& geometry, const Io& io) {
   const int64_t length = geometry.reduced;
-  const int64_t chunks = divide_up(length, kMapSteps * kWidth<typename Io::V>);
-  if constexpr (Op::kHasShortcut) {
-    return chunks == 1 && io.streams;
-  } else if (chunks == 1) {
+  const int64_t chunks = divide_up(length, kRowChunk<typename Io::V>);
+  const Workload work{geometry.outer, chunks, length, 0};
+  if (chunks == 1) {
     // On shorter rows, log-softmax gains more by sharing its logarithm within a batch.
-    return length >= 256 && io.streams;
-  } else {
-    return !splits_units({geometry.outer, chunks, length, 0});
+    return io.streams && (Op::kHasShortcut || length >= 256);
   }
+  // Narrower vectors do as well by keeping a long row in the result.
+  const bool can_keep = kIsWholeLine<typename Io::V> && io.streams && can_keep_in_scratch(work);
+  return !splits_units(work) && (!Op::kHasShortcut || can_keep);
 }
 
 template <class Op, class Io, class View = AsItIs>
@@ -143,13 +198,20 @@ bool walk_streamed_rows(const Geometry geometry, Io io, const Op& op) {
   io.ahead = kPrefetchElements;
   if constexpr (Op::kFoldsSlowly) {
     if (should_stagger<Op>(geometry, io)) {
-      parallel_for(geometry.outer, length,
-                   [&](int64_t begin, int64_t end) { stagger_rows(begin, end, length, io, op); });
+      parallel_for(geometry.outer, length, [&](int64_t begin, int64_t end) {
+        if constexpr (!Op::kHasShortcut) {
+          stagger_applied_rows(begin, end, length, io, op);
+        } else if (length <= kRowChunk<typename Io::V>) {
+          stagger_kept_rows(begin, end, length, io, op);
+        } else {
+          stagger_kept_chunks(begin, end, length, io, op);
+        }
+      });
       return true;
     }
   }
   if constexpr (can_stream_batches<Op, Io>()) {
-    if (io.streams && length <= kMapSteps * kWidth<typename Io::V>) {
+    if (io.streams && length <= kRowChunk<typename Io::V>) {
       parallel_for(geometry.outer, length,
                    [&](int64_t begin, int64_t end) { stream_batches(begin, end, length, io, op); });
       return true;

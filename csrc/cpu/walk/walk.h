@@ -49,6 +49,11 @@ void walk(const Geometry& geometry, const Io& io, const Op& op) {
   } else if (geometry.reduced <= kColumnRows) {
     walk_whole_columns</*kIsTall=*/false>(geometry, io, op);
   } else if (is_small_sample<Op, Io>(geometry)) {
+    if constexpr (kCanWriteFlat<Op, Io>) {
+      if (should_write_flat<V>(geometry)) {
+        return walk_flat_columns(geometry, io, op);
+      }
+    }
     walk_whole_columns</*kIsTall=*/true>(geometry, io, op);
   } else {
     if constexpr (Op::kHasShortcut) {
