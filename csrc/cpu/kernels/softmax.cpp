@@ -8,7 +8,11 @@ namespace normops::cpu::NORMOPS_ISA {
 void softmax(const SoftmaxArgs& args) {
   with_softmax_dtypes(args, [&](auto input, auto output) {
     using V = VectorFor<decltype(input)>;
-    const auto io = Buffers<decltype(input), decltype(output)>::from(args.buffers);
+    // Fetched that near during the exponentials, float32 leaves the other passes nothing to wait
+    // for, and gains up to 30%. 16-bit rows lost 5%.
+    constexpr Cache kCache = sizeof(input) == sizeof(float) ? Cache::L1 : Cache::L2;
+    const auto io =
+        Buffers<decltype(input), decltype(output), Rounding::Software, kCache>::from(args.buffers);
     constexpr int64_t kLanes = kWidth<V>;
     // Longer rows of wide results gain more by streaming during the next one's exponentials.
     constexpr bool kIsWide = sizeof(output) > 2;

@@ -194,13 +194,16 @@ NORMOPS_INLINE void stream(T* to, Stored<T> stored) {
   store_narrowed(to, stored);
 }
 
-// Into the L2 cache. Into L1, a pass whose result came from main memory took up to 40% longer.
+// The values are __builtin_prefetch's localities.
+enum class Cache : uint8_t { L1 = 3, L2 = 2 };
+
+// Into L1, a pass that did little but write a result in main memory took up to 40% longer.
 // The element may lie past the end of the buffer: a prefetch never faults.
-template <class T>
+template <Cache kCache = Cache::L2, class T>
 NORMOPS_INLINE void prefetch(const T* buffer, int64_t element) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(buffer) + element * sizeof(T);
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(address), /*rw=*/0, /*locality=*/2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), /*rw=*/0, static_cast<int>(kCache));
 }
 
 // How many lanes the `remaining` elements fill.

@@ -27,10 +27,15 @@ NORMOPS_INLINE void prefetch_lines(const T* buffer, int64_t offset, int64_t coun
   }
 }
 
-template <class Source, class Result = Source, Rounding kRounding = Rounding::Software>
+// kSlowCache is where a slow pass fetches to.
+template <class Source, class Result = Source, Rounding kRounding = Rounding::Software,
+          Cache kSlowCache = Cache::L2>
 struct Buffers {
   using V = VectorFor<Source>;
 
+  static constexpr bool kFetchesNear = kSlowCache == Cache::L1;
+  // Of the source, in lines that take each pass together. What is fetched near needs room too.
+  static constexpr int64_t kBatchBytes = kFetchesNear ? 4096 : 8192;
   static constexpr int64_t kStoresPerLine = kCacheLine / sizeof(Stored<Result>);
   // 16-bit results in such small stores gain little by streaming, and only in the best case.
   static constexpr bool kStreamsPoorly = kStoresPerLine > 2 && sizeof(Result) == 2;
@@ -174,23 +179,22 @@ struct Buffers {
     return load_alternate(buffer + at.offset, at.odd);
   }
 
-  template <class T>
+  template <Cache kCache = kSlowCache, class T>
   static NORMOPS_INLINE void prefetch_from(const T* buffer, Position at, int64_t distance) {
     at.next = {true, at.offset + distance};
-    look_ahead(buffer, at);
-  }
-
- protected:
-  // Where a cache line holds several vectors, only one step in so many need ask for it.
-  template <class T>
-  static NORMOPS_INLINE void look_ahead(const T* buffer, Position at) {
-    constexpr auto kPerLine = static_cast<int64_t>(kCacheLine / sizeof(Stored<T>));
-    if (at.next.wanted && at.step % smaller(kPerLine, kMostStripsPerLine) == 0) {
-      prefetch(buffer, at.next.offset);
-    }
+    look_ahead<kCache>(buffer, at);
   }
 
  private:
+  // Where a cache line holds several vectors, only one step in so many need ask for it.
+  template <Cache kCache = Cache::L2, class T>
+  static NORMOPS_INLINE void look_ahead(const T* buffer, Position at) {
+    constexpr auto kPerLine = static_cast<int64_t>(kCacheLine / sizeof(Stored<T>));
+    if (at.next.wanted && at.step % smaller(kPerLine, kMostStripsPerLine) == 0) {
+      prefetch<kCache>(buffer, at.next.offset);
+    }
+  }
+
   template <int kPairs, class Value>
   NORMOPS_INLINE void write_alternate(int64_t offset, int64_t stride, const Value& value,
                                       bool streamed) const {

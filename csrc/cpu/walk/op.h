@@ -35,9 +35,8 @@ constexpr int64_t most_whole_steps() {
 // How many lines of `steps` vectors each fit the L1 cache together.
 template <class Op, class Io>
 int64_t lines_per_batch(int64_t steps, int most) {
-  constexpr int64_t kBatchBytes = 8192;
   constexpr int64_t kCachedSteps = std::min<int64_t>(
-      kBatchBytes / (kWidth<typename Io::V> * sizeof(*Io::source)), most_whole_steps<Op, Io>());
+      Io::kBatchBytes / (kWidth<typename Io::V> * sizeof(*Io::source)), most_whole_steps<Op, Io>());
   return std::clamp<int64_t>(kCachedSteps / steps, 1, most);
 }
 
@@ -88,13 +87,18 @@ NORMOPS_INLINE void map_rows(const Op& op, const Rows batch, const Io& io,
   }
 }
 
+template <class Op, class Io>
+int64_t rows_per_batch(int64_t length) {
+  using V = typename Io::V;
+  return lines_per_batch<Op, Io>(divide_up(length, kWidth<V>), RowBatch<V>::kMostLines);
+}
+
 // Calls visit(batch) on rows `begin` to `end` of a contiguous array, as many as fit the L1 cache.
 template <class Op, class Io, class Visit>
 NORMOPS_INLINE void for_each_cached_batch(int64_t begin, int64_t end, int64_t length,
                                           const Visit& visit) {
   using V = typename Io::V;
-  const int64_t most =
-      lines_per_batch<Op, Io>(divide_up(length, kWidth<V>), RowBatch<V>::kMostLines);
+  const int64_t most = rows_per_batch<Op, Io>(length);
   for_each_row_batch<V>(begin * length, length, length, end - begin, most,
                         [&](const RowBatch<V> batch, int64_t /*first*/)
                             NORMOPS_BODY { visit(batch); });

@@ -12,7 +12,10 @@ namespace normops::cpu::NORMOPS_ISA {
 template <class Op, class Io, class V>
 void walk_whole_rows(const Geometry geometry, const Io io, const Op& op, PlainLanes<V> /*lanes*/) {
   parallel_for(geometry.outer, geometry.reduced, [&](int64_t begin, int64_t end) {
-    const Io own_io = io;
+    Io own_io = io;
+    if constexpr (Io::kFetchesNear) {
+      own_io.ahead = rows_per_batch<Op, Io>(geometry.reduced) * geometry.reduced;
+    }
     map_row_range(op, begin, end, geometry.reduced, own_io,
                   [&](const RowSlice<V>& row, const auto& value)
                       NORMOPS_BODY { write_cheap_slice(row, own_io, value); });

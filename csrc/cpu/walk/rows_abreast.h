@@ -17,6 +17,7 @@ struct RowsAbreast : RowBatch<V> {
   static constexpr int64_t first_row = 0;  // NOLINT(readability-identifier-naming): as in a slice
 
   const int64_t* starts;  // of each line, from `offset`
+  int64_t distance;       // of prefetches
 
   // These would give a RowBatch, which sums in another order.
   void prefetching() const = delete;
@@ -65,8 +66,7 @@ struct RowsAbreast : RowBatch<V> {
  private:
   // The hardware prefetcher does not follow four short rows, so later ones are fetched in order.
   NORMOPS_INLINE auto run_at(int first, int64_t step, int64_t element) const {
-    constexpr int64_t kAhead = 192 * kWidth<V>;
-    const int64_t ahead = offset + first * length + step * kAbreast * kWidth<V> + kAhead;
+    const int64_t ahead = offset + first * length + step * kAbreast * kWidth<V> + distance;
     return array_of<kAbreast>([&](int i) NORMOPS_BODY {
       const Lookahead next{this->prefetches, ahead + i * kWidth<V>};
       const Position at{offset + starts[first + i] + element, kWidth<V>, i, next};
@@ -81,7 +81,7 @@ struct RowsAbreast : RowBatch<V> {
 template <class V>
 class AbreastView {
  public:
-  explicit AbreastView(int64_t length) {
+  AbreastView(int64_t length, int64_t distance) : distance_(distance) {
     for (int last = 0; last < kLines; ++last) {
       for (int line = 0; line < kLines; ++line) {
         starts_[last][line] = std::min(line, last) * length;
@@ -90,11 +90,12 @@ class AbreastView {
   }
 
   NORMOPS_INLINE RowsAbreast<V> operator()(RowBatch<V> batch) const {
-    return {batch, starts_[batch.lines - 1]};
+    return {batch, starts_[batch.lines - 1], distance_};
   }
 
  private:
   static constexpr int kLines = RowBatch<V>::kMostLines;
+  int64_t distance_;
   int64_t starts_[kLines][kLines];
 };
 
@@ -113,10 +114,10 @@ struct AbreastBuffers : Io {
 
   // A slow pass has the time for both.
   NORMOPS_INLINE void begin_slow_step(Position at) const {
-    at.next.wanted = true;
-    Io::look_ahead(this->source, at);
+    at.offset = at.next.offset;
+    Io::prefetch_from(this->source, at, 0);
     if (!this->streams) {
-      Io::look_ahead(this->result, at);
+      Io::prefetch_from(this->result, at, 0);
     }
   }
   NORMOPS_INLINE void prefetch_result(Position /*at*/) const {}
@@ -171,9 +172,10 @@ NORMOPS_INLINE bool write_rows_in_order(int64_t begin, int64_t end, int64_t leng
 template <class Op, class Io>
 void walk_rows_abreast(const Geometry geometry, Io io, const Op& op) {
   const int64_t length = geometry.reduced;
+  constexpr int64_t kAhead = (Io::kFetchesNear ? 96 : 192) * kWidth<typename Io::V>;
   io.ahead = kPrefetchElements;
   parallel_for(geometry.outer, length, [&](int64_t begin, int64_t end) {
-    const AbreastView<typename Io::V> abreast(length);
+    const AbreastView<typename Io::V> abreast(length, kAhead);
     if constexpr (can_stream_rows<Op, Io>()) {
       if (write_rows_in_order(begin, end, length, io, op, abreast)) {
         return;

@@ -32,7 +32,8 @@ struct StaggeredBuffers : Io {
   Meanwhile meanwhile;
 
   NORMOPS_INLINE void begin_slow_step(Position at) const {
-    Io::begin_slow_step(at);
+    // Into L1, long rows that stream were up to 30% slower.
+    Io::template prefetch_from<Cache::L2>(this->source, at, this->ahead);
     meanwhile(at);
   }
   NORMOPS_INLINE void prefetch_result(Position /*at*/) const {}
