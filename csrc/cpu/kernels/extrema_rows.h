@@ -139,29 +139,32 @@ class RowExtrema {
     return end - block < kBlock + kBlock / 2 ? end : block + kBlock;
   }
 
+  static NORMOPS_INLINE void prefetch_past(const T* row, int64_t element) {
+    prefetch<Cache::L1>(row, element + 8192 / int64_t{sizeof(T)});
+  }
+
   // The first and last vectors of a block may overlap the aligned ones between them, which changes
   // no result. Loads that span two cache lines took 30% longer.
   NORMOPS_INLINE Leaders scan_block(const T* row, int64_t first, int64_t end) const {
-    constexpr int64_t kAhead = 8192 / sizeof(T);
     Bounds bounds = Bounds::of(words_at(row + end - kLanes));
     int64_t next = first;
     const int64_t skew = elements_past_multiple<sizeof(Words)>(row + first);
     if (skew != 0 && first + kLanes < end) {
       bounds = bounds.with(Bounds::of(words_at(row + first)));
-      prefetch(row, first + kAhead);
+      prefetch_past(row, first);
       next += kLanes - skew;
     }
     for (; next + 4 * kLanes <= end; next += 4 * kLanes) {
       const auto of = [&](int64_t i) NORMOPS_BODY {
         if (i * sizeof(Words) % 64 == 0) {
-          prefetch(row, next + i * kLanes + kAhead);
+          prefetch_past(row, next + i * kLanes);
         }
         return Bounds::of(words_at(row + next + i * kLanes));
       };
       bounds = bounds.with(of(0).with(of(1)).with(of(2).with(of(3))));
     }
     for (; next + kLanes < end; next += kLanes) {
-      prefetch(row, next + kAhead);  // a few missed lines in each block cost a third of the speed
+      prefetch_past(row, next);  // a few missed lines in each block cost a third of the speed
       bounds = bounds.with(Bounds::of(words_at(row + next)));
     }
     return bounds.leaders(first);

@@ -197,7 +197,8 @@ NORMOPS_INLINE void stream(T* to, Stored<T> stored) {
 // The values are __builtin_prefetch's localities.
 enum class Cache : uint8_t { L1 = 3, L2 = 2 };
 
-// Into L1, a pass that did little but write a result in main memory took up to 40% longer.
+// What a pass is about to read itself is best fetched into L1, by up to 20%. For a result in main
+// memory, that took up to 40% longer.
 // The element may lie past the end of the buffer: a prefetch never faults.
 template <Cache kCache = Cache::L2, class T>
 NORMOPS_INLINE void prefetch(const T* buffer, int64_t element) {

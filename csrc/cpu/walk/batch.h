@@ -65,7 +65,7 @@ void gather_columns(VectorFor<T>* columns, const T* from, int64_t length, int64_
   for (; strips > 0; --strips, columns += length, from += length * kWidth<V>) {
     for (int64_t first = 0; first < length; first += kBlockColumns<T>) {
       if (prefetches_on_the_way<V>(length)) {
-        prefetch_lines(from, ahead + first * kWidth<V>, kBlockColumns<T> * kWidth<V>);
+        prefetch_lines<Cache::L1>(from, ahead + first * kWidth<V>, kBlockColumns<T> * kWidth<V>);
       }
       load_transposed(columns + first, from + first, length);
     }

@@ -20,10 +20,10 @@ inline constexpr int64_t kPrefetchElements = 4096;
 // A fresh result is seldom in cache. Then prefetching this far saves a quarter or more.
 inline constexpr int64_t kResultAhead = 2048;
 
-template <class T>
+template <Cache kCache = Cache::L2, class T>
 NORMOPS_INLINE void prefetch_lines(const T* buffer, int64_t offset, int64_t count) {
   for (int64_t i = 0; i < count; i += kCacheLine / int64_t{sizeof(T)}) {
-    prefetch(buffer, offset + i);
+    prefetch<kCache>(buffer, offset + i);
   }
 }
 
@@ -112,7 +112,7 @@ struct Buffers {
   NORMOPS_INLINE void write_run(const std::array<At, kCount>& run, const Value& value,
                                 bool streamed) const {
     if (run[0].next.wanted && !streamed) {
-      unrolled<kCount>([&](int i) NORMOPS_BODY { look_ahead(result, run[i]); });
+      unrolled<kCount>([&](int i) NORMOPS_BODY { look_ahead<Cache::L2>(result, run[i]); });
     }
     const auto stored = narrow_each<Result, kRounding>(
         array_of<kCount>([&](int i) NORMOPS_BODY { return value(run[i]); }));
@@ -171,7 +171,7 @@ struct Buffers {
   }
 
   static NORMOPS_INLINE V read(const Source* buffer, Position at) {
-    look_ahead(buffer, at);
+    look_ahead<Cache::L1>(buffer, at);
     return load(buffer + at.offset, at.lanes);
   }
 
@@ -187,7 +187,7 @@ struct Buffers {
 
  private:
   // Where a cache line holds several vectors, only one step in so many need ask for it.
-  template <Cache kCache = Cache::L2, class T>
+  template <Cache kCache, class T>
   static NORMOPS_INLINE void look_ahead(const T* buffer, Position at) {
     constexpr auto kPerLine = static_cast<int64_t>(kCacheLine / sizeof(Stored<T>));
     if (at.next.wanted && at.step % smaller(kPerLine, kMostStripsPerLine) == 0) {
