@@ -170,8 +170,9 @@ struct Buffers {
     }
   }
 
+  template <Cache kCache = Cache::L1>
   static NORMOPS_INLINE V read(const Source* buffer, Position at) {
-    look_ahead<Cache::L1>(buffer, at);
+    look_ahead<kCache>(buffer, at);
     return load(buffer + at.offset, at.lanes);
   }
 

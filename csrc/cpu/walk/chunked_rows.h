@@ -44,7 +44,7 @@ void walk_chunked_rows(const Rows rows, Io io, const Op& op) {
     if constexpr (Op::kMaps) {
       const auto part = rows.part(row, chunk);
       const auto* factors = states.factors(workspace);
-      if constexpr (kCanWriteFlat<Op, Io> && !decltype(part)::kIsPlain) {
+      if constexpr (can_write_flat<Op, Io>() && !decltype(part)::kIsPlain) {
         if (io.streams && part.rows >= kWidth<typename Io::V>) {
           return write_flat_block(op, io, part.offset, part.rows, rows.geometry.inner,
                                   [&](auto table) { table.set_packed(rows.lanes, *factors); });

@@ -50,6 +50,17 @@ struct ColumnBuffers : Io {
   }
 };
 
+// A tile's next band crowds the L1 cache, which costs up to 8%.
+template <class Io>
+struct TileBuffers : Io {
+  NORMOPS_INLINE auto source_at(Position at) const {
+    return Io::template read<Cache::L2>(this->source, at);
+  }
+  NORMOPS_INLINE auto grad_at(Position at) const {
+    return Io::template read<Cache::L2>(this->grad, at);
+  }
+};
+
 // All rows of a sample, from `column` on. With more of them than the hardware prefetcher follows,
 // each strip must prefetch its share of the next sample.
 template <bool kIsTall, class V>
@@ -172,7 +183,7 @@ void walk_column_tiles(const Geometry geometry, const Io io, const Op& op) {
       const auto* factors = states_of(tile).factors(workspace);
       const auto write = [&, io](const auto& slice, int64_t strip)
                              NORMOPS_BODY { apply_to_slice(op, factors[strip], slice, io); };
-      if constexpr (kCanWriteFlat<Op, Io>) {
+      if constexpr (can_write_flat<Op, Io>()) {
         if (tiles == 1 && should_write_flat<V>(geometry)) {
           return write_flat_block(op, io, tile.offset, tile.rows, tile.columns, [&](auto table) {
             for (int64_t strip = 0; strip < strips; ++strip) {

@@ -57,9 +57,14 @@ class FactorTable {
   int64_t columns_, pitch_;
 };
 
-// With narrower vectors or 16-bit results, the table costs about as much as it saves.
+// With narrower vectors, 16-bit results or a gradient, this loses about as often as it wins.
 template <class Op, class Io>
-inline constexpr bool kCanWriteFlat = can_stream_batches<Op, Io>() && kIsWholeLine<typename Io::V>;
+constexpr bool can_write_flat() {
+  if constexpr (can_stream_batches<Op, Io>()) {
+    return kIsWholeLine<typename Io::V> && !Op::kReadsGrad;
+  }
+  return false;
+}
 
 // Writes consecutive blocks of one shape, each of at least a vector's worth.
 template <class Op, class Io>

@@ -34,7 +34,7 @@ void walk_whole_rows(const Geometry geometry, const Io io, const Op& op,
                        Slots{(first + i) * geometry.inner, 1, lanes.inner()}};
     };
   };
-  if constexpr (kCanWriteFlat<Op, Io>) {
+  if constexpr (can_write_flat<Op, Io>()) {
     const auto fill = [&](int64_t first, int64_t count, char* tables) {
       finish_batch(op, count, lines_from(first), Io{io}, [&](int64_t i, auto factors) NORMOPS_BODY {
         FactorTable<V, typename Op::Factors>(tables, i, geometry.inner).set_packed(lanes, factors);

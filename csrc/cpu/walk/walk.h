@@ -49,7 +49,7 @@ void walk(const Geometry& geometry, const Io& io, const Op& op) {
   } else if (geometry.reduced <= kColumnRows) {
     walk_whole_columns</*kIsTall=*/false>(geometry, io, op);
   } else if (is_small_sample<Op, Io>(geometry)) {
-    if constexpr (kCanWriteFlat<Op, Io>) {
+    if constexpr (can_write_flat<Op, Io>()) {
       if (should_write_flat<V>(geometry)) {
         return walk_flat_columns(geometry, io, op);
       }
@@ -61,7 +61,7 @@ void walk(const Geometry& geometry, const Io& io, const Op& op) {
         return walk_kept_columns(geometry, io, op);
       }
     }
-    walk_column_tiles(geometry, io, op);
+    walk_column_tiles(geometry, TileBuffers<Io>{io}, op);
   }
 }
 
