@@ -107,7 +107,7 @@ int64_t strips_per_tile(const Geometry& geometry) {
   const int64_t widest =
       larger(Op::kMaps ? kLeastTileColumns : kReduced, kTileElements / geometry.reduced);
   const int64_t elements = smaller(geometry.reduced, kChunkRows) * geometry.inner;
-  const int64_t chunks = larger<int64_t>(1, geometry.reduced / kChunkRows);  // the full ones
+  const auto chunks = larger<int64_t>(1, geometry.reduced / kChunkRows);  // the full ones
   int64_t tiles = divide_up(geometry.inner, widest);
   while (geometry.inner / (tiles + 1) >= kLeastSharedColumns &&
          leaves_threads_idle(geometry.outer * chunks * tiles, elements / tiles)) {
