@@ -30,11 +30,13 @@ size_t cache_bytes(int level) {
   return kilobytes * 1024;
 }
 
-// On Xeons from Ice Lake on, a core reaches the L3 cache hardly faster than memory.
+// On Xeons from Ice Lake on, a core reaches the L3 cache hardly faster than memory. The compiler
+// may not know the later ones by name, but no other CPU with AVX-512 has their 2 MB of L2 cache.
 bool has_slow_l3() {
 #ifdef __x86_64__
   return __builtin_cpu_is("icelake-server") ||
-         (__builtin_cpu_is("intel") && __builtin_cpu_supports("avx512bf16"));
+         (__builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f") &&
+          cache_bytes(2) >= size_t{2} << 20);
 #else
   return false;
 #endif
