@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.kernel, pytest.mark.parametrize("side", ["start", "end
 # Every remainder of every vector width, along a row and across rows, and then every regime.
 SHAPES = [
     *[(3, length, 1) for length in range(1, 82)],
+    *[(rows, length, 1) for rows in (16, 17, 18) for length in range(1, 18)],
     *[(2, length, width) for length in (3, 30) for width in range(2, 34)],
     *[(2, 33, 17), (2, 130, 51), (2, 3, 259), (2, 9, 259)],
     *[shape for shape in GEOMETRIES if shape[0] * shape[1] * shape[2] < 40_000],

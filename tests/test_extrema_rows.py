@@ -1,4 +1,4 @@
-"""The CPU finds the extrema of long rows on their bits, a block at a time."""
+"""The CPU transposes short rows for their extrema, and finds those of long rows on their bits."""
 
 import math
 
@@ -7,13 +7,40 @@ import torch
 from checks import check_extrema
 
 pytestmark = pytest.mark.kernel
+CONTESTS = [
+    (-2, -1),
+    (-1, -0.0),
+    (-0.0, 0.0),
+    (0.0, 1),
+    (-1, 1),
+    (1, math.inf),
+    (math.inf, math.nan),
+]
+# Every tiny length, every remainder of a block, and both sides of where the walk changes.
+SHORT = [*range(1, 26), 31, 32, 39, 40, 63, 64, 71, 72, 95, 96, 97, 191, 192]
+
+
+@pytest.mark.parametrize(("rest", "winner"), CONTESTS)
+def test_the_winner_at_every_position_of_a_short_row(rest, winner, dtype):
+    for length in SHORT:
+        x = torch.full((length + 35, length), rest, dtype=dtype)
+        rows = torch.arange(len(x))
+        x[rows, rows % length] = winner
+        x[::2, -1] = winner
+        check_extrema(x, [1])
+        check_extrema(-x, [1])
+
+
+@pytest.mark.parametrize("intruder", [math.inf, -math.inf, math.nan])
+def test_a_short_row_ignores_the_next_one(intruder, dtype):
+    for length in SHORT:
+        x = torch.randn(50, length, dtype=dtype)
+        x[1::3] = intruder
+        check_extrema(x, [1])
 
 
 @pytest.mark.parametrize("length", [193, 257, 513, 767, 768, 769, 1025, 1055])
-@pytest.mark.parametrize(
-    ("rest", "winner"),
-    [(-2, -1), (-1, -0.0), (-0.0, 0.0), (0.0, 1), (-1, 1), (1, math.inf), (math.inf, math.nan)],
-)
+@pytest.mark.parametrize(("rest", "winner"), CONTESTS)
 def test_the_winner_at_every_position(rest, winner, length, dtype):
     x = torch.full((length, length), rest, dtype=dtype).fill_diagonal_(winner)
     x[:, -1] = winner  # a tie, in the vector that overlaps the one before

@@ -94,6 +94,20 @@ BUGS = {
         "tests/test_stores.py -k softmax",
         "avx512",
     ),
+    "the last short rows are read past their end": Bug(
+        "cpu/walk/transposed_rows.h",
+        "geometry.elements() - kBlockColumns<T>",
+        "geometry.elements()",
+        "cpu/kernels/extrema.cpp",
+        "tests/test_buffer_ends.py -k extrema",
+    ),
+    "a short row takes in the next one's first element": Bug(
+        "cpu/walk/transposed_rows.h",
+        "i == count",
+        "i > count",
+        "cpu/kernels/extrema.cpp",
+        "tests/test_extrema_rows.py -k next_one",
+    ),
     "in 16-bit columns, a NaN's payload decides": Bug(
         "cpu/kernels/extrema_columns.h",
         "Bits::kInfinity + 1",
@@ -317,6 +331,8 @@ def outcome_with(bug):
 
 @pytest.mark.parametrize("name", BUGS)
 def test_is_caught(name):
+    if BUGS[name].instruction_set not in (None, *instruction_sets()):
+        pytest.skip(f"this CPU cannot run {BUGS[name].instruction_set} code")
     result = outcome_with(BUGS[name])
     failed = result.returncode == pytest.ExitCode.TESTS_FAILED and "1 failed" in result.stdout
     assert failed or result.returncode == -signal.SIGSEGV, result.stdout[-4000:]

@@ -86,17 +86,21 @@ struct Extrema : ReduceOp {
   using V = VectorFor<T>;
   using State = Bounds<V, kEnds>;
 
-  const ExtremeResult* ends;
-  BitsOf<V> sign[kEnds]{};
+  std::array<ExtremeResult, kEnds> ends;
+  BitsOf<V> sign;  // of a single end
 
-  explicit Extrema(const ExtremeResult* results) : ends(results) {
-    for (int end = 0; end < kEnds; ++end) {
-      sign[end] += ends[end].is_minimum ? Format<V>::kSign : 0;
-    }
-  }
+  explicit Extrema(const ExtremeResult* results)
+      : ends(array_of<kEnds>([&](int end) { return results[end]; })),
+        sign(BitsOf<V>{} + (results->is_minimum ? Format<V>::kSign : 0)) {}
 
   // Its own inverse.
-  NORMOPS_INLINE V oriented(V x, int end) const { return reinterpret<V>(to_bits(x) ^ sign[end]); }
+  NORMOPS_INLINE V oriented(V x, int end) const {
+    if constexpr (kEnds == 2) {
+      return end == 0 ? -x : x;
+    } else {
+      return reinterpret<V>(to_bits(x) ^ sign);
+    }
+  }
 
   template <class Slice, class Io>
   NORMOPS_INLINE State fold(const Slice& slice, const Io& io) const {
@@ -104,7 +108,7 @@ struct Extrema : ReduceOp {
     for (V& peak : empty.peak) {
       peak = Peak<V>::lowest().value;
     }
-    return slice.reduce(empty, [&](State bounds, Position at) NORMOPS_BODY {
+    return slice.reduce(empty, [&](State bounds, auto at) NORMOPS_BODY {
       const V x = io.source_at(at);
       for (int end = 0; end < kEnds; ++end) {
         bounds.peak[end] = larger(bounds.peak[end], oriented(x, end));
@@ -115,7 +119,7 @@ struct Extrema : ReduceOp {
   }
 
   void reduce_rows(const Geometry& geometry, const Buffers<T>& io) const {
-    RowExtrema<T>(geometry, io.source, ends, kEnds).run();
+    RowExtrema<T>(geometry, io.source, ends.data(), kEnds).run();
   }
 
   NORMOPS_INLINE void emit(const State& bounds, Slots slots) const {
@@ -128,10 +132,10 @@ struct Extrema : ReduceOp {
   NORMOPS_INLINE void emit_values(int end, V values, Slots slots) const {
     T* first = static_cast<T*>(ends[end].values) + slots.first;
     if (slots.stride == 1) {
-      return store(first, values, slots.lanes);
+      return store_narrowed(first, narrow_exact<T>(values), slots.lanes);
     }
     T elements[kWidth<V>];
-    store(elements, values);
+    store_narrowed(elements, narrow_exact<T>(values));
     for (int lane = 0; lane < slots.lanes; ++lane) {
       std::memcpy(first + lane * slots.stride, elements + lane, sizeof(T));
     }
@@ -212,6 +216,19 @@ struct IndexedExtrema : Extrema<T, kEnds> {
   }
 };
 
+// Merging indices across lanes costs more than most transpositions do. Those of float16 are dearer.
+template <class T, int kEnds>
+constexpr int64_t least_indexed_abreast() {
+  constexpr int64_t kLanes = kWidth<VectorFor<T>>;
+  if (kLanes > 8) {
+    return (2 + 2 * kEnds) * kLanes;
+  }
+  if (kEnds == 2 || std::is_same_v<T, BFloat16>) {
+    return kShortSample + 1;
+  }
+  return (std::is_same_v<T, Float16> ? 5 : 9) * kLanes;
+}
+
 }  // namespace
 
 void extrema(const ExtremaArgs& args) {
@@ -230,11 +247,12 @@ void extrema(const ExtremaArgs& args) {
           }
         }
         constexpr int64_t kMost = kIsWide ? 768 / kEnds : std::min<int64_t>(24 * kLanes, 256);
-        walk<ShortLengths<(2 + 2 * kEnds) * kLanes, kMost, kShortSample>>(
+        walk<ShortLengths<least_indexed_abreast<T, kEnds>(), kMost, kShortSample>>(
             args.geometry, io, IndexedExtrema<T, kEnds>(args));
       } else {
         constexpr int64_t kMost = kLanes > 8 ? 256 : (kIsWide ? 128 : 96);
-        walk<ShortLengths<2 * kLanes, kMost, 96>>(args.geometry, io, Extrema<T, kEnds>(args.ends));
+        walk<ShortLengths<std::min<int64_t>(4 * kLanes, 32), kMost, 96>>(
+            args.geometry, io, Extrema<T, kEnds>(args.ends));
       }
     });
   });

@@ -179,6 +179,16 @@ NORMOPS_INLINE Stored<T> narrow(VectorFor<T> x) {
   }
 }
 
+// For values that T holds exactly, and quiet NaNs.
+template <class T>
+NORMOPS_INLINE Stored<T> narrow_exact(VectorFor<T> x) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return __builtin_convertvector(to_bits(x) >> 16, Shorts);
+  } else {
+    return narrow<T>(x);
+  }
+}
+
 // Trying the CPU's own rounding of bfloat16 first pays only where results are seldom zero or
 // infinite, since a run that holds one is converted again.
 enum class Rounding : uint8_t { Software, NativeFirst };

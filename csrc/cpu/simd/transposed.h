@@ -75,4 +75,12 @@ NORMOPS_INLINE void load_transposed(VectorFor<T>* columns, const T* from, int64_
   });
 }
 
+// The same for all columns of rows that have just kLength elements.
+template <class T, int kLength>
+NORMOPS_INLINE void load_deinterleaved(VectorFor<T> (&columns)[kLength], const T* from) {
+  unrolled<kLength>([&](int i)
+                        NORMOPS_BODY { columns[i] = load(from + i * kWidth<VectorFor<T>>); });
+  deinterleave(columns);
+}
+
 }  // namespace normops::cpu::NORMOPS_ISA

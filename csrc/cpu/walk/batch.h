@@ -52,9 +52,7 @@ void gather_columns(VectorFor<T>* columns, const T* from, int64_t length, int64_
   const auto gather_tiny = [&](auto tiny) NORMOPS_BODY {
     for (int64_t first = 0; first < strips * tiny; first += tiny) {
       V vectors[tiny.value];
-      unrolled<tiny.value>([&](int i)
-                               NORMOPS_BODY { vectors[i] = load(from + (first + i) * kWidth<V>); });
-      deinterleave(vectors);
+      load_deinterleaved(vectors, from + first * kWidth<V>);
       unrolled<tiny.value>([&](int i) NORMOPS_BODY { columns[first + i] = vectors[i]; });
     }
   };

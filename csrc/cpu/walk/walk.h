@@ -32,7 +32,8 @@ void walk(const Geometry& geometry, const Io& io, const Op& op) {
                 "a batch's values must fit the stack");
   if (geometry.inner < kWidth<V>) {
     const int64_t sample = geometry.reduced * geometry.inner;
-    if constexpr (kIsFloat32<V>) {  // float64 is not worth the compile time
+    // float64 is not worth the compile time.
+    if constexpr (kIsFloat32<V> && Short::kLeastAbreast <= Short::kMostAbreast) {
       if (geometry.inner == 1 && sample >= Short::kLeastAbreast && sample <= Short::kMostAbreast) {
         return walk_rows_abreast(geometry, io, op);
       }
