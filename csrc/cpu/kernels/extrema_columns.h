@@ -100,9 +100,7 @@ class ColumnExtrema : public ReduceOp {
     const T* source;
 
     NORMOPS_INLINE V source_at(Position at) const {
-      if (at.next.wanted && at.step % (kCacheLine / sizeof(V)) == 0) {
-        prefetch(source, at.next.offset);
-      }
+      look_ahead<Cache::L2, T, sizeof(V)>(source, at);
       V bits{};
       copy_lanes(&bits, source + at.offset, at.lanes);
       return bits;

@@ -17,13 +17,22 @@ inline constexpr bool kIsHalfLine = sizeof(V) == kCacheLine / 2;
 // How far ahead to prefetch in a long run of memory. This was the best of 1K to 64K elements.
 inline constexpr int64_t kPrefetchElements = 4096;
 
-// A fresh result is seldom in cache. Then prefetching this far saves a quarter or more.
-inline constexpr int64_t kResultAhead = 2048;
+// A fresh result is seldom in cache. Then prefetching it saves a quarter or more.
+inline constexpr int64_t kResultAhead = kNearElements;
 
 template <Cache kCache = Cache::L2, class T>
 NORMOPS_INLINE void prefetch_lines(const T* buffer, int64_t offset, int64_t count) {
   for (int64_t i = 0; i < count; i += kCacheLine / int64_t{sizeof(T)}) {
     prefetch<kCache>(buffer, offset + i);
+  }
+}
+
+// Prefetches what a position asks for. Where a cache line holds several steps of kStepBytes, only
+// one in so many need do so.
+template <Cache kCache, class T, int64_t kStepBytes = sizeof(Stored<T>)>
+NORMOPS_INLINE void look_ahead(const T* buffer, Position at) {
+  if (at.next.wanted && at.step % smaller(kCacheLine / kStepBytes, kMostStripsPerLine) == 0) {
+    prefetch<kCache>(buffer, at.next.offset);
   }
 }
 
@@ -187,15 +196,6 @@ struct Buffers {
   }
 
  private:
-  // Where a cache line holds several vectors, only one step in so many need ask for it.
-  template <Cache kCache, class T>
-  static NORMOPS_INLINE void look_ahead(const T* buffer, Position at) {
-    constexpr auto kPerLine = static_cast<int64_t>(kCacheLine / sizeof(Stored<T>));
-    if (at.next.wanted && at.step % smaller(kPerLine, kMostStripsPerLine) == 0) {
-      prefetch<kCache>(buffer, at.next.offset);
-    }
-  }
-
   template <int kPairs, class Value>
   NORMOPS_INLINE void write_alternate(int64_t offset, int64_t stride, const Value& value,
                                       bool streamed) const {

@@ -127,7 +127,8 @@ NORMOPS_INLINE Strip strip_of(const Tile& tile, int64_t index) {
 // aim is a little to the side, so as not to fight the current band for a cache set: 15% faster.
 template <int kLanes>
 NORMOPS_INLINE int64_t band_ahead(const Tile& tile, int64_t rows) {
-  constexpr int64_t kLeastAhead = 4096;
+  // On a Zen 3, narrow tiles in cache took up to 40% longer with the greater distance.
+  constexpr int64_t kLeastAhead = NORMOPS_VECTOR_BYTES == 64 ? 4096 : kNearElements;
   const int64_t next_band = rows * tile.stride;
   return tile.columns == tile.stride ? larger(next_band, kLeastAhead)
                                      : next_band + int64_t{7} * kLanes;

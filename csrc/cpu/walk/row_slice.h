@@ -37,7 +37,6 @@ class PackedLanes {
     for (int lane = 0; lane < kWidth<V>; ++lane) {
       row_[lane] = lane / inner_ % rows_per_step_;
       column_[lane] = lane % inner_;
-      next_column_[lane] = (lane + kWidth<V>) % inner_;
     }
   }
 
@@ -46,7 +45,12 @@ class PackedLanes {
   int step_elements() const { return rows_per_step_ * inner_; }
   IndexOf<V> row() const { return row_; }
   IndexOf<V> column() const { return column_; }
-  IndexOf<V> next_column() const { return next_column_; }  // of the vector that follows in memory
+
+  // Of the vector that follows in memory.
+  IndexOf<V> next_column() const {
+    const IndexOf<V> moved = column_ + leftover_;
+    return moved < inner_ ? moved : moved - inner_;
+  }
 
   // Merges the lanes of each column, into all of them.
   template <class State>
@@ -60,8 +64,9 @@ class PackedLanes {
   }
 
  private:
-  IndexOf<V> row_{}, column_{}, next_column_{};
+  IndexOf<V> row_{}, column_{};
   int inner_;
+  int leftover_ = kWidth<V> % inner_;
   int rows_per_step_ = 1;
 };
 
@@ -103,11 +108,10 @@ struct RowSlice {
                                       const Recast& recast = {}) const {
     const int64_t stride = lanes.step_elements();
     const int64_t last_full = end() - kWidth<V>;
-    constexpr int64_t kAhead = 2048;
     Position at{offset, kWidth<V>, 0};
     const auto advance = [&]() NORMOPS_BODY {
       // NOLINTNEXTLINE(misc-const-correctness): GCC may copy a const struct through memory
-      Position here{at.offset, at.lanes, at.step, {prefetches, at.offset + kAhead}};
+      Position here{at.offset, at.lanes, at.step, {prefetches, at.offset + kNearElements}};
       at = {at.offset + stride, kWidth<V>, at.step + 1};
       return recast(here);
     };

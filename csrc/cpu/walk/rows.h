@@ -12,10 +12,7 @@ namespace normops::cpu::NORMOPS_ISA {
 template <class Op, class Io, class V>
 void walk_whole_rows(const Geometry geometry, const Io io, const Op& op, PlainLanes<V> /*lanes*/) {
   parallel_for(geometry.outer, geometry.reduced, [&](int64_t begin, int64_t end) {
-    Io own_io = io;
-    if constexpr (Io::kFetchesNear) {
-      own_io.ahead = rows_per_batch<Op, Io>(geometry.reduced) * geometry.reduced;
-    }
+    const Io own_io = io;
     map_row_range(op, begin, end, geometry.reduced, own_io,
                   [&](const RowSlice<V>& row, const auto& value)
                       NORMOPS_BODY { write_cheap_slice(row, own_io, value); });
@@ -63,7 +60,11 @@ void walk_rows(const Geometry geometry, Io io, const Op& op, const Lanes& lanes)
     }
   }
   if (geometry.reduced <= most_whole_steps<Op, Io>() * lanes.rows_per_step()) {
-    io.ahead = io.prefetch_distance(geometry.reduced * geometry.inner);
+    if constexpr (Io::kFetchesNear && kIsPlain) {
+      io.ahead = rows_per_batch<Op, Io>(geometry.reduced) * geometry.reduced;
+    } else {
+      io.ahead = io.prefetch_distance(geometry.reduced * geometry.inner);
+    }
     return walk_whole_rows(geometry, io, op, lanes);
   }
   const ChunkedRows<typename Io::V, Lanes> rows{

@@ -13,6 +13,10 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
+// How many elements ahead a pass prefetches what it will itself read or write. With AVX2 on a Zen
+// 3, twice this crowds the L1 cache and costs up to 15%, and half loses up to 10% in main memory.
+inline constexpr int64_t kNearElements = NORMOPS_VECTOR_BYTES == 64 ? 2048 : 1024;
+
 // An element that each access prefetches.
 struct Lookahead {
   bool wanted;

@@ -140,6 +140,10 @@ void stagger_kept_chunks(int64_t begin, int64_t end, int64_t length, Io io, cons
   });
 }
 
+// Narrower vectors do as well by keeping a long row in the result.
+template <class V>
+inline constexpr bool kStaggersKeptChunks = kIsWholeLine<V>;
+
 template <class Op, class Io>
 bool should_stagger(const Geometry& geometry, const Io& io) {
   const int64_t length = geometry.reduced;
@@ -149,8 +153,8 @@ bool should_stagger(const Geometry& geometry, const Io& io) {
     // On shorter rows, log-softmax gains more by sharing its logarithm within a batch.
     return io.streams && (Op::kHasShortcut || length >= 256);
   }
-  // Narrower vectors do as well by keeping a long row in the result.
-  const bool can_keep = kIsWholeLine<typename Io::V> && io.streams && can_keep_in_scratch(work);
+  const bool can_keep =
+      kStaggersKeptChunks<typename Io::V> && io.streams && can_keep_in_scratch(work);
   return !splits_units(work) && (!Op::kHasShortcut || can_keep);
 }
 
@@ -204,7 +208,7 @@ bool walk_streamed_rows(const Geometry geometry, Io io, const Op& op) {
           stagger_applied_rows(begin, end, length, io, op);
         } else if (length <= kRowChunk<typename Io::V>) {
           stagger_kept_rows(begin, end, length, io, op);
-        } else {
+        } else if constexpr (kStaggersKeptChunks<typename Io::V>) {
           stagger_kept_chunks(begin, end, length, io, op);
         }
       });
