@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from benchmarks.errors import CannotRun, InputError, NotInstalled
 from benchmarks.floor import floor_steps, passes_over_memory
 from benchmarks.memory import measure_memory
 from benchmarks.peers import PEERS
-from benchmarks.results import FLOOR, OURS, Absence, Case, Row
+from benchmarks.results import FLOOR, OURS, Absence, Case, Row, Step
 from benchmarks.timing import TORCH_POOL, Contestant, fastest, time_contestants
 from torch_normops import strict
 
@@ -111,6 +111,20 @@ def measure(case: Case, settings: Settings) -> Row:
     traffic = input_bytes * passes_over_memory(case.workload.op, case.training)
     by_name = dict(zip(contestants, timings, strict=True))
     return Row(case, input_bytes, traffic, error, by_name, absences, memory, waiting)
+
+
+@strict()
+def with_step_from(before: Case, row: Row, settings: Settings) -> Row:
+    """Side by side, since a shared host's speed can change by more than a cliff between rows."""
+    case = row.case
+    trials = [Trial(each, settings.device) for each in (before, case)]
+    contestants = [c for trial in trials for c in (Contestant(trial.ours), trial.floor())]
+    timings, waiting = time_contestants(contestants, settings.seconds, settings.rounds)
+    ours_before, floor_before, ours, floor = (timing.seconds for timing in timings)
+    growth = math.prod(case.workload.shape) / math.prod(before.workload.shape)
+    rise = ours / ours_before
+    step = Step(before.workload.name, rise / growth, rise / (floor / floor_before))
+    return replace(row, step=step, waiting=max(row.waiting, waiting))
 
 
 def check_memory(cases: Sequence[Case]) -> None:

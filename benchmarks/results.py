@@ -46,6 +46,19 @@ class Absence:
 
 
 @dataclass(frozen=True)
+class Step:
+    """In a sweep, our cost as a multiple of that at the size before."""
+
+    before: str  # that workload's name
+    per_element: float
+    over_floor: float
+
+    def __post_init__(self) -> None:
+        if not (self.per_element > 0 and self.over_floor > 0):
+            raise ValueError(f"the step from {self.before} lacks a ratio")
+
+
+@dataclass(frozen=True)
 class Row:
     case: Case
     input_bytes: int
@@ -55,6 +68,7 @@ class Row:
     absences: dict[str, Absence]
     memory: dict[str, Memory]
     waiting: float  # how long our threads waited for a core, as a share of the time taken
+    step: Step | None = None
 
     @property
     def is_wrong(self) -> bool:
@@ -166,7 +180,8 @@ def _row(record: dict[str, Any]) -> Row:
         name: Timing(float(timing["seconds"]), float(timing["spread"]))
         for name, timing in record["timings"].items()
     }
-    if not {OURS, FLOOR} <= timings.keys() or min(t.seconds for t in timings.values()) <= 0:
+    are_times = all(0 < timing.seconds < math.inf for timing in timings.values())
+    if not {OURS, FLOOR} <= timings.keys() or not are_times:
         raise ValueError(f"{workload.name} lacks a time")
     return Row(
         Case(workload, record["dtype"], record["training"]),
@@ -177,4 +192,5 @@ def _row(record: dict[str, Any]) -> Row:
         {name: Absence(**absence) for name, absence in record["absences"].items()},
         {name: Memory(**memory) for name, memory in record["memory"].items()},
         float(record.get("waiting", 0)),
+        Step(**record["step"]) if record.get("step") else None,
     )

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks import chart, environment, report, results, scale, sweep
 from benchmarks.errors import InputError
-from benchmarks.measure import Settings, Trial, check_memory, measure
+from benchmarks.measure import Settings, Trial, check_memory, measure, with_step_from
 from benchmarks.options import parse
 from benchmarks.results import Case, Row, Run
 from benchmarks.workloads import parse_workload, read_workloads
@@ -105,7 +105,10 @@ def _run(cases: Sequence[Case], options: argparse.Namespace) -> list[Run]:
     runs = []
     try:
         for case in _with_progress(cases):
-            rows.append(measure(case, settings))
+            row = measure(case, settings)
+            if options.mode == "sweep" and rows and sweep.in_one_series(rows[-1].case, case):
+                row = with_step_from(rows[-1].case, row, settings)
+            rows.append(row)
             runs = [Run(options.mode, setup, environment.describe_provenance(), rows)]
             if options.json:
                 results.save(options.json, earlier + runs)

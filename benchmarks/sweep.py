@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from benchmarks import markdown
-from benchmarks.results import FLOOR, OURS, Case, Row
+from benchmarks.results import FLOOR, OURS, Case, Row, Step
 from torch_normops._check.workloads import Workload
 
 CLIFF = 1.5  # times the cost of a neighbouring size
@@ -55,11 +55,18 @@ def axis(workload: Workload) -> str:
     return workload.name.partition("=")[0]
 
 
+def in_one_series(a: Case, b: Case) -> bool:
+    return _series_title(a) == _series_title(b)
+
+
 def flags(series: Sequence[Row]) -> list[str]:
     """What is amiss with each row of a series of ascending sizes, if anything."""
+    # Both measures must rise: the first also does past the cache, the second if the floor dips.
+    steps = list(itertools.starmap(_step, itertools.pairwise(series)))
+    over_before = [1, *(min(s.per_element, s.over_floor) for s in steps)]
+    over_after = [*(1 / max(s.per_element, s.over_floor) for s in steps), 1]
     found = []
-    for index, row in enumerate(series):
-        step = max(_step(row, other) for other in series[max(0, index - 1) : index + 2])
+    for row, step in zip(series, map(max, over_before, over_after), strict=True):
         notes = [f"cliff {step:.1f}x"] if step >= CLIFF else []
         notes += [f"slower than {peer}" for peer, ratio in row.speedups.items() if ratio < SLOWER]
         found.append(", ".join(notes))
@@ -80,12 +87,13 @@ def render(rows: Sequence[Row]) -> Iterator[str]:
         yield markdown.table(flagged, text_columns=3)
 
 
-def _step(row: Row, neighbour: Row) -> float:
-    """Both measures must rise: the first also does past the cache, the second if the floor dips."""
-    return min(
-        row.seconds_per_element() / neighbour.seconds_per_element(),
-        row.over_floor() / neighbour.over_floor(),
-    )
+def _step(before: Row, row: Row) -> Step:
+    """As timed side by side, unless the report is an older one or was merged from other sizes."""
+    name = before.case.workload.name
+    if row.step and row.step.before == name:
+        return row.step
+    per_element = row.seconds_per_element() / before.seconds_per_element()
+    return Step(name, per_element, row.over_floor() / before.over_floor())
 
 
 def _batch(elements_each: int) -> int:

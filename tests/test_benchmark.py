@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import environment, results, run, sweep, timing
+from benchmarks import environment, measure, results, run, sweep, timing
 from benchmarks.errors import InputError
 from benchmarks.floor import floor_steps
 from benchmarks.options import parse
 from benchmarks.peers import PEERS
 from benchmarks.report import render
-from benchmarks.results import Timing
+from benchmarks.results import Step, Timing
 from benchmarks.workloads import enlarged, parse_workload, read_workloads
 from torch_normops import functional
 from torch_normops._check.workloads import CONTESTS, Workload
@@ -304,6 +304,59 @@ def test_a_cliff_and_a_loss_are_flagged():
         for ours, floor in ((2, 1), (4, 2), (4, 1))
     ]
     assert sweep.flags(series) == ["", "", ""]
+
+
+@pytest.mark.parametrize(
+    ("before", "ratios", "expected"),
+    [
+        ("rows", (1.1, 1.1), ["", ""]),
+        ("rows", (3, 4), ["", "cliff 3.0x"]),
+        ("rows", (0.25, 0.2), ["cliff 4.0x", ""]),
+        ("rows", (0.25, 1), ["", ""]),
+        ("another size", (1.1, 1.1), ["", "cliff 2.0x"]),
+    ],
+)
+def test_a_step_timed_side_by_side_decides(before, ratios, expected):
+    row = results.load(FORMAT_1)[0].rows[0]
+    first, second = (
+        replace(row, timings={"ours": Timing(ours, 0), "floor": Timing(1, 0)}) for ours in (2, 4)
+    )
+    assert sweep.flags([first, replace(second, step=Step(before, *ratios))]) == expected
+
+
+def test_a_step_is_per_element_and_over_the_floor(monkeypatch):
+    timings = [Timing(seconds, 0) for seconds in (2, 1, 24, 3)]
+    monkeypatch.setattr(measure, "time_contestants", lambda *_: (timings, 0.5))
+    before, case = chosen("--shape max:4x8:1 --shape max:4x16:1 --dtype float32 --pass forward")
+    row = replace(results.load(FORMAT_1)[0].rows[0], case=case)
+    row = measure.with_step_from(before, row, measure.Settings("cpu", [], 0, 5, check=False))
+    assert (row.step, row.waiting) == (Step("max:4x8:1", per_element=6, over_floor=4), 0.5)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"step": {"before": "rows", "per_element": 0, "over_floor": 1}},
+        {"step": {"before": "rows"}},
+        {"timings": {name: {"seconds": "nan", "spread": 0} for name in ("ours", "floor")}},
+    ],
+)
+def test_a_damaged_step_or_time_is_refused(bench, tmp_path, damage):
+    report = json.loads(FORMAT_1.read_text())
+    report["runs"][0]["rows"][0] |= damage
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    status, output = bench("--show", tmp_path / "report.json")
+    assert status == 2
+    assert "damaged benchmark report" in output
+
+
+def test_a_sweep_saves_the_steps_within_each_series(bench, monkeypatch, tmp_path):
+    monkeypatch.setattr(sweep, "_ELEMENTS", 64)
+    monkeypatch.setattr(sweep, "sizes", lambda *_: [1, 2, 5])
+    bench("--sweep max --json", tmp_path / "report.json")
+    (saved,) = results.load(tmp_path / "report.json")
+    befores = [row.step and row.step.before for row in saved.rows]
+    assert befores == [None, "length=1", "length=2", None, "inner=1", "inner=2"]
 
 
 def test_sweep_and_scale_print_their_tables(bench, monkeypatch):
