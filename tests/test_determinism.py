@@ -77,6 +77,22 @@ def test_a_row_has_the_same_bits_at_any_place_in_a_batch(name, length, dtype):
         assert_same_bits(together, [torch.cat(parts) for parts in zip(*alone[first:], strict=True)])
 
 
+@pytest.mark.parametrize("length", range(1, 10))
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "l2_normalize", "reduce_max", "amin"])
+def test_a_tiny_row_has_the_same_bits_alone_and_among_many(name, length, dtype):
+    """Only rows that fill a vector take the unrolled loops."""
+    call, rows = SAMPLEWISE[name], torch.randn(9, length, dtype=dtype)
+    grad = torch.randn_like(call(rows))
+    rows[1] *= torch.finfo(dtype).tiny
+    rows[2] *= torch.finfo(dtype).max / 8
+    rows[3, -1], rows[4, ::2], rows[5], rows[6] = math.nan, -math.inf, -0.0, 0
+    rows[5, 1::2] = 0
+    alone = [with_gradients(call, [rows[[i]]], grad[[i]]) for i in range(9)]
+    order = torch.arange(155) % 9
+    together = with_gradients(call, [rows[order]], grad[order])
+    assert_same_bits(together, [torch.cat(parts)[order] for parts in zip(*alone, strict=True)])
+
+
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
 @pytest.mark.parametrize("shape", [(1, 32, 9000), (300, 256, 3), (3000, 14, 3)], ids=shape_id)
 def test_parameter_gradients_at_any_thread_count(shape, layout):

@@ -43,6 +43,7 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
     ("name", "sample", "layout"),
     [
         ("softmax", (512,), torch.clone),
+        ("softmax", (2,), torch.clone),
         ("softmax", (33,), torch.clone),
         ("softmax", (64,), torch.clone),
         ("softmax", (77,), torch.clone),
@@ -51,6 +52,7 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
         ("softmax", (8224,), torch.clone),
         ("softmax", (50257,), torch.clone),
         ("softmax", (100, 1000), torch.clone),
+        ("log_softmax", (5,), torch.clone),
         ("log_softmax", (101,), torch.clone),
         ("log_softmax", (208,), torch.clone),
         ("log_softmax", (1023,), torch.clone),
@@ -61,6 +63,7 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
         ("log_softmax", (1030, 7), torch.clone),
         ("log_softmax", (200, 2048), torch.clone),
         ("log_softmax", (300, 403), torch.clone),
+        ("l2_normalize", (3,), torch.clone),
         ("l2_normalize", (16,), torch.clone),
         ("l2_normalize", (25,), torch.clone),
         ("l2_normalize", (33,), torch.clone),

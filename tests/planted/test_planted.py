@@ -108,6 +108,13 @@ BUGS = {
         "cpu/kernels/extrema.cpp",
         "tests/test_extrema_rows.py -k next_one",
     ),
+    "tiny rows' results stay transposed": Bug(
+        "cpu/walk/tiny_rows.h",
+        "interleave(results);",
+        "",
+        "cpu/kernels/l2_normalize.cpp",
+        "tests/test_l2_normalize.py",
+    ),
     "in 16-bit columns, a NaN's payload decides": Bug(
         "cpu/kernels/extrema_columns.h",
         "Bits::kInfinity + 1",

@@ -251,7 +251,9 @@ void extrema(const ExtremaArgs& args) {
             args.geometry, io, IndexedExtrema<T, kEnds>(args));
       } else {
         constexpr int64_t kMost = kLanes > 8 ? 256 : (kIsWide ? 128 : 96);
-        walk<ShortLengths<std::min<int64_t>(4 * kLanes, 32), kMost, 96>>(
+        // With AVX2, narrow columns of 60 to 96 elements took up to twice as long transposed.
+        constexpr int64_t kTransposed = kIsHalfLine<VectorFor<T>> && sizeof(T) <= 4 ? 56 : 96;
+        walk<ShortLengths<std::min<int64_t>(4 * kLanes, 32), kMost, kTransposed>>(
             args.geometry, io, Extrema<T, kEnds>(args.ends));
       }
     });

@@ -13,6 +13,7 @@ namespace normops::cpu::NORMOPS_ISA {
 
 struct ReduceOp {
   static constexpr bool kMaps = false;
+  static constexpr bool kReadsGrad = false;
   static constexpr bool kFoldsSlowly = false;
   static constexpr bool kHasShortcut = false;
 };
