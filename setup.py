@@ -85,6 +85,8 @@ if "clang" not in os.environ.get("CXX", "") and sys.platform == "linux":
     OPERATOR_FLAGS.append("-Wno-maybe-uninitialized")
     # Interleaves the vectors of an unrolled loop: 10% faster where exp is taken.
     KERNEL_FLAGS += ["-fschedule-insns", "-fsched-pressure"]
+    # On a Zen 3, where a short loop happened to fall cost 16-bit GroupNorm up to 10%.
+    KERNEL_FLAGS.append("-falign-loops=64")
 # The same goes for the GPU, where the random stream must have the CPU's bits.
 NVCC_FLAGS = ["-O3", "-fmad=false", "-Xfatbin=-compress-all", "-Xcompiler=-fvisibility=hidden"]
 if "-Werror" in FLAGS:

@@ -1,8 +1,9 @@
 // A slice is a short run of vectors that an op passes over, perhaps several times.
 //
-// All kinds have the same members. `reduce` leaves in each lane the state of the whole reduction
-// that the lane belongs to, so an op need not know whether lanes run along or across its rows.
-// `for_each_run` visits every position, in arrays of one or more. A RowBatch differs: see there.
+// The kinds have the same members, as far as they need them. `reduce` leaves in each lane the state
+// of the whole reduction that the lane belongs to, so an op need not know whether lanes run along
+// or across its rows. `for_each_run` visits every position, in arrays of one or more. A RowBatch
+// differs: see there.
 #pragma once
 
 #include <array>
