@@ -11,8 +11,8 @@ namespace normops::cpu::NORMOPS_ISA {
 template <class Op, class Io>
 int64_t walk_held_rows(const Geometry geometry, const Io& io, const Op& op) {
   using V = typename Io::V;
-  int64_t taken = 0;
   if constexpr (kIsFloat32<V>) {  // float64 is not worth the compile time
+    int64_t taken = 0;
     const auto walk_tiny = [&](auto tiny) {
       taken = walk_tiny_rows<tiny.value>(geometry.outer, io, op);
     };
@@ -21,9 +21,10 @@ int64_t walk_held_rows(const Geometry geometry, const Io& io, const Op& op) {
     }
   }
   if constexpr (!Op::kMaps) {
-    taken = reduce_transposed_rows(geometry, io.source, op);
+    return reduce_transposed_rows(geometry, io.source, op);
+  } else {
+    return 0;
   }
-  return taken;
 }
 
 template <class Op, class Io>
