@@ -102,16 +102,21 @@ def _run(cases: Sequence[Case], options: argparse.Namespace) -> list[Run]:
     setup = environment.describe_setup(options.device)
     earlier = results.open_for_adding(options.json) if options.json else []
     rows: list[Row] = []
-    runs = []
+    runs: list[Run] = []
+
+    def keep_rows() -> None:
+        runs[:] = [Run(options.mode, setup, environment.describe_provenance(), rows)]
+        if options.json:
+            results.save(options.json, earlier + runs)
+
     try:
         for case in _with_progress(cases):
-            row = measure(case, settings)
-            if options.mode == "sweep" and rows and sweep.in_one_series(rows[-1].case, case):
-                row = with_step_from(rows[-1].case, row, settings)
-            rows.append(row)
-            runs = [Run(options.mode, setup, environment.describe_provenance(), rows)]
-            if options.json:
-                results.save(options.json, earlier + runs)
+            before = rows[-1].case if rows else None
+            rows.append(measure(case, settings))
+            keep_rows()
+            if options.mode == "sweep" and before and sweep.in_one_series(before, case):
+                rows[-1] = with_step_from(before, rows[-1], settings)
+                keep_rows()
     except BaseException:
         # What was measured before an interruption or a failure is still worth seeing.
         for run in runs:

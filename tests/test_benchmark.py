@@ -359,6 +359,18 @@ def test_a_sweep_saves_the_steps_within_each_series(bench, monkeypatch, tmp_path
     assert befores == [None, "length=1", "length=2", None, "inner=1", "inner=2"]
 
 
+def test_an_interrupted_step_keeps_its_row(bench, monkeypatch, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(sweep, "_ELEMENTS", 64)
+    monkeypatch.setattr(run, "with_step_from", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        bench("--sweep max inner --json", tmp_path / "report.json")
+    (saved,) = results.load(tmp_path / "report.json")
+    assert [row.case.workload.name for row in saved.rows] == ["inner=1", "inner=2"]
+
+
 def test_sweep_and_scale_print_their_tables(bench, monkeypatch):
     monkeypatch.setattr(sweep, "_ELEMENTS", 64)
     _, output = bench("--sweep max inner")
