@@ -137,18 +137,30 @@ NORMOPS_INLINE V one_plus_exp2(V t) {
   }
 }
 
-// ln x for positive, normal, finite x, within 3 ulp. Exactly 0 at 1.
-template <Fusing kFusing = Fusing::WhereFast, class V>
-NORMOPS_INLINE V logarithm(V x) {
+// x = 2^n m with m in [sqrt(1/2), sqrt(2)), and ln m = 2 atanh(s) for s = (m - 1) / (m + 1).
+template <class V>
+struct LogArgument {
+  V n, s;
+};
+
+// For positive, normal, finite x.
+template <class V>
+NORMOPS_INLINE LogArgument<V> log_argument(V x) {
   using F = Format<V>;
   using S = ScalarOf<V>;
-  // x = 2^n m with m in [sqrt(1/2), sqrt(2)), and ln m = 2 atanh((m - 1) / (m + 1)).
   const auto root_half = to_bits(static_cast<S>(0.7071067811865476));
   const BitsOf<V> shifted = to_bits(x) + (F::kOne - root_half);
   const V m = reinterpret<V>((shifted & F::kMantissa) + root_half);
   const V n = reinterpret<V>((shifted >> F::kMantissaBits) + to_bits(F::kRounder)) -
               (F::kRounder + F::kBias);
-  const V s = (m - S{1}) / (m + S{1});
+  return {n, (m - S{1}) / (m + S{1})};
+}
+
+// ln x, within 3 ulp. Exactly 0 at 1.
+template <Fusing kFusing = Fusing::WhereFast, class V>
+NORMOPS_INLINE V logarithm(LogArgument<V> x) {
+  const V n = x.n;
+  const V s = x.s;
   const V s2 = s * s;
   V series;
   if constexpr (kIsFloat32<V>) {
@@ -158,7 +170,8 @@ NORMOPS_INLINE V logarithm(V x) {
                                  2. / 17, 2. / 19);
   }
   const V small_terms = multiply_add<kFusing>(s * s2, series, n * splat<V>(Ln2<V>::kLow));
-  return multiply_add<kFusing>(n, splat<V>(Ln2<V>::kHigh), (s + s) + small_terms);
+  const V of_m = multiply_add(s, splat<V>(2), small_terms);  // the same, fused or not
+  return multiply_add<kFusing>(n, splat<V>(Ln2<V>::kHigh), of_m);
 }
 
 template <class V>
@@ -166,9 +179,16 @@ struct SineCosine {
   V sine, cosine;
 };
 
-// For angles in [0, 2 pi], within 2 ulp.
+// The nearest number of quarter turns, in the low bits, and what is left.
 template <class V>
-NORMOPS_INLINE SineCosine<V> sine_cosine(V angle) {
+struct ReducedAngle {
+  BitsOf<V> quadrant;
+  V rest;
+};
+
+// For angles in [0, 2 pi].
+template <class V>
+NORMOPS_INLINE ReducedAngle<V> reduce_angle(V angle) {
   using F = Format<V>;
   constexpr Fusing kFused = Fusing::Always;
   const V half_pi_high = splat<V>(kIsFloat32<V> ? 0x1.921fb6p+0 : 0x1.921fb54442d18p+0);
@@ -176,8 +196,16 @@ NORMOPS_INLINE SineCosine<V> sine_cosine(V angle) {
   const V rounded =
       multiply_add<kFused>(angle, splat<V>(0.6366197723675814), splat<V>(F::kRounder));
   const V back = F::kRounder - rounded;
-  const V r =
-      multiply_add<kFused>(back, half_pi_low, multiply_add<kFused>(back, half_pi_high, angle));
+  return {to_bits(rounded),
+          multiply_add<kFused>(back, half_pi_low, multiply_add<kFused>(back, half_pi_high, angle))};
+}
+
+// Within 2 ulp.
+template <class V>
+NORMOPS_INLINE SineCosine<V> sine_cosine(ReducedAngle<V> angle) {
+  using F = Format<V>;
+  constexpr Fusing kFused = Fusing::Always;
+  const V r = angle.rest;
   const V r2 = r * r;
   V odd_series;
   V cosine;
@@ -194,8 +222,8 @@ NORMOPS_INLINE SineCosine<V> sine_cosine(V angle) {
 
   // Bit 0 of the quadrant swaps the two; bit 1 negates the sine, and the cosine a quadrant sooner.
   constexpr int kToSign = 8 * sizeof(ScalarOf<V>) - 2;
-  const BitsOf<V> odd = to_bits(rounded) << (kToSign + 1);
-  const BitsOf<V> sine_sign = (to_bits(rounded) << kToSign) & F::kSign;
+  const BitsOf<V> odd = angle.quadrant << (kToSign + 1);
+  const BitsOf<V> sine_sign = (angle.quadrant << kToSign) & F::kSign;
   const auto swapped = reinterpret<IndexOf<V>>(odd) < 0;
   return {reinterpret<V>(to_bits(swapped ? cosine : sine) ^ sine_sign),
           reinterpret<V>(to_bits(swapped ? sine : cosine) ^ sine_sign ^ odd)};

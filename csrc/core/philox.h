@@ -26,13 +26,21 @@ struct PhiloxBlock {
   BitsOf<V> word[4];
 };
 
-// The random blocks at `counter` with other lowest words, one for each of the 64-bit lanes. Those
-// hold a whole product, so that no round has to take products apart and pack the halves.
+// The blocks at `counter` with other lowest words, one for each of the 64-bit lanes. Those hold a
+// whole product, so that no round has to take products apart and pack the halves.
 template <class Wide>
-NORMOPS_INLINE PhiloxBlock<Wide> philox_wide(uint64_t key, Counter counter, BitsOf<Wide> lowest) {
+NORMOPS_INLINE PhiloxBlock<Wide> before_rounds(Counter counter, BitsOf<Wide> lowest) {
   using Bits = BitsOf<Wide>;
-  PhiloxBlock<Wide> block{
+  return {
       {lowest, Bits{} + (counter.low >> 32), Bits{} + counter.high, Bits{} + (counter.high >> 32)}};
+}
+
+inline constexpr uint32_t kPhiloxRounds = 10;
+
+// The rounds from kBegin up to kEnd, both of which are even.
+template <uint32_t kBegin = 0, uint32_t kEnd = kPhiloxRounds, class Wide>
+NORMOPS_INLINE PhiloxBlock<Wide> after_rounds(PhiloxBlock<Wide> block, uint64_t key) {
+  using Bits = BitsOf<Wide>;
   const auto take_round = [&](uint64_t first_keys, uint64_t second_keys) NORMOPS_BODY {
     const Bits first = Lanes<Wide>::multiply_low_halves(block.word[2], 0xCD9E8D57U) ^ first_keys;
     const Bits second = Lanes<Wide>::multiply_low_halves(block.word[0], 0xD2511F53U) ^ second_keys;
@@ -44,7 +52,7 @@ NORMOPS_INLINE PhiloxBlock<Wide> philox_wide(uint64_t key, Counter counter, Bits
     const uint32_t now = static_cast<uint32_t>(word) + round * increment;
     return uint64_t{now} << 32 | (now + increment);
   };
-  for (uint32_t round = 0; round < 10; round += 2) {
+  for (uint32_t round = kBegin; round < kEnd; round += 2) {
     take_round(keys_from(round, key, 0x9E3779B9U), keys_from(round, key >> 32, 0xBB67AE85U));
     take_round(0, 0);
   }
@@ -53,7 +61,7 @@ NORMOPS_INLINE PhiloxBlock<Wide> philox_wide(uint64_t key, Counter counter, Bits
 
 template <class S>
 NORMOPS_INLINE PhiloxBlock<S> philox(uint64_t key, Counter counter) {
-  const PhiloxBlock<double> wide = philox_wide<double>(key, counter, counter.low);
+  const PhiloxBlock<double> wide = after_rounds(before_rounds<double>(counter, counter.low), key);
   PhiloxBlock<S> block;
   for (int i = 0; i < 4; ++i) {
     block.word[i] = static_cast<uint32_t>(wide.word[i]);

@@ -50,34 +50,29 @@ struct Candidates {
   V value[Stream<V>::kGroupSize];
 };
 
-// A block halfway through Box-Muller: a point for each pair of candidates.
+// Box-Muller's point for a pair of candidates, before the polynomials.
 template <class V>
-struct PolarPoints {
-  static constexpr int kCount = Stream<V>::kGroupSize / 2;
-  V squared_radius[kCount], angle[kCount];
+struct PolarPoint {
+  LogArgument<V> u;
+  ReducedAngle<V> angle;
 };
 
 template <class V>
-NORMOPS_INLINE PolarPoints<V> polar_points(const PhiloxBlock<V>& block) {
-  PolarPoints<V> points;
-  for (int pair = 0; pair < PolarPoints<V>::kCount; ++pair) {
-    const Uniforms<V> source = uniforms(block, pair);
-    points.squared_radius[pair] = logarithm<Fusing::Always>(source.u) * splat<V>(-2);
-    points.angle[pair] = source.angle;
-  }
-  return points;
+NORMOPS_INLINE PolarPoint<V> polar_point(const PhiloxBlock<V>& block, int pair) {
+  const Uniforms<V> source = uniforms(block, pair);
+  return {log_argument(source.u), reduce_angle(source.angle)};
 }
 
 template <class V>
-NORMOPS_INLINE Candidates<V> candidates(const PolarPoints<V>& points) {
-  Candidates<V> result;
-  for (int pair = 0; pair < PolarPoints<V>::kCount; ++pair) {
-    const V radius = square_root(points.squared_radius[pair]);
-    const SineCosine<V> direction = sine_cosine(points.angle[pair]);
-    result.value[2 * pair] = direction.sine * radius;
-    result.value[2 * pair + 1] = direction.cosine * radius;
-  }
-  return result;
+NORMOPS_INLINE V radius_of(LogArgument<V> u) {
+  return square_root(logarithm<Fusing::Always>(u) * splat<V>(-2));
+}
+
+template <class V>
+NORMOPS_INLINE void set_pair(Candidates<V>& drawn, int pair, V radius, ReducedAngle<V> angle) {
+  const SineCosine<V> direction = sine_cosine(angle);
+  drawn.value[2 * pair] = direction.sine * radius;
+  drawn.value[2 * pair + 1] = direction.cosine * radius;
 }
 
 template <class V>
@@ -97,7 +92,11 @@ NORMOPS_INLINE S precise_candidate(const PhiloxBlock<S>& block, int position) {
 // The block's candidates, each on the side of the bound where TensorFlow has it.
 template <class S>
 NORMOPS_INLINE Candidates<S> settled_candidates(const PhiloxBlock<S>& block) {
-  Candidates<S> drawn = candidates(polar_points(block));
+  Candidates<S> drawn;
+  for (int pair = 0; pair < Stream<S>::kGroupSize / 2; ++pair) {
+    const PolarPoint<S> point = polar_point(block, pair);
+    set_pair(drawn, pair, radius_of(point.u), point.angle);
+  }
   for (int i = 0; i < Stream<S>::kGroupSize; ++i) {
     if (distance_to_bound(drawn.value[i]) < Stream<S>::kDoubt) {
       drawn.value[i] = precise_candidate(block, i);
@@ -107,7 +106,7 @@ NORMOPS_INLINE Candidates<S> settled_candidates(const PhiloxBlock<S>& block) {
 }
 
 // Appends `value` to the group if it is within the bound and there is room. No slot is chosen by
-// a variable index, which neither vector lanes nor GPU registers allow.
+// a variable index, which GPU registers do not allow.
 template <class V>
 NORMOPS_INLINE void offer(Candidates<V>& group, IndexOf<V>& filled, V value) {
   for (int slot = 0; slot < Stream<V>::kGroupSize; ++slot) {

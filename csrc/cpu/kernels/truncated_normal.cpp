@@ -1,29 +1,34 @@
-#include "core/truncated_normal.h"
+#include <numeric>
 
+#include "cpu/kernels/candidate_blocks.h"
 #include "cpu/kernels/entry_points.h"
 #include "cpu/runtime.h"
+#include "cpu/simd/selected.h"
 #include "cpu/walk/write_slice.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 namespace {
 
-// Draws consecutive groups of the stream, a group in each lane.
+// Draws consecutive groups of the stream.
 //
 // Five groups in six keep their whole first block. The others are gathered into full vectors
 // again for their second, and the very few that need more, or come near the bound, are left to
 // the scalar definition.
 template <class S>
 class GroupBatch {
- public:
-  static constexpr int kGroupSize = Stream<S>::kGroupSize;
-  // Enough that the second blocks fill several vectors; the values take 8 KB.
-  static constexpr int kMostGroups = 512;
+  using Blocks = CandidateBlocks<S>;
 
-  GroupBatch(uint64_t key, Counter first, int groups) : key_(key), first_(first) {
+ public:
+  static constexpr int kGroupSize = Blocks::kGroupSize;
+  static constexpr int kMostGroups = Blocks::kMostGroups;
+
+  // Fetching the destination meanwhile saves up to a tenth of the time.
+  GroupBatch(uint64_t key, Counter first, int groups, Destination destination)
+      : key_(key), first_(first) {
     // Lanes differ in the counter's lowest word alone, which wraps in one batch of 32768 at most.
     const auto steps = static_cast<uint32_t>(groups) << Stream<S>::kGroupShift;
     if (static_cast<uint32_t>(first.low) <= UINT32_MAX - steps) {
-      draw_in_lanes(groups);
+      draw_in_lanes(groups, destination);
       return;
     }
     for (int group = 0; group < groups; ++group) {
@@ -35,149 +40,74 @@ class GroupBatch {
 
  private:
   using V = Vector<S>;
-  using Bits = BitsOf<V>;
+  using Number = typename Blocks::Number;
 
-  static constexpr int kStride = 2 * kWidth<V>;
+  static constexpr S kSurelyKept = Stream<S>::kBound - Stream<S>::kDoubt;
+  static constexpr S kSurelyRejected = Stream<S>::kBound + Stream<S>::kDoubt;
+  static constexpr auto kEveryGroup = [] {
+    std::array<Number, kMostGroups> numbers{};
+    std::iota(numbers.begin(), numbers.end(), 0);
+    return numbers;
+  }();
 
   __attribute__((noinline)) void draw_alone(uint64_t group) {
     const Candidates<S> drawn = draw_group<S>(key_, first_.advanced(group, Stream<S>::kGroupShift));
     std::memcpy(values_ + group * kGroupSize, drawn.value, sizeof drawn);
   }
 
-  void draw_in_lanes(int groups) {
-    const auto numbers_from = [](int group) NORMOPS_BODY {
-      return reinterpret<Bits>(lane_numbers<V>() + group);
-    };
-    int short_count = 0;
-    draw(groups, 0, numbers_from, [&](int group, const Candidates<V>& drawn) NORMOPS_BODY {
-      store_by_group(values_ + group * kGroupSize, drawn);
-      short_count += store_selected(short_groups_ + short_count, numbers_from(group),
-                                    farthest(drawn) > Stream<S>::kBound - Stream<S>::kDoubt);
-    });
+  void draw_in_lanes(int groups, Destination destination) {
+    Blocks blocks;
+    blocks.draw(key_, first_, kEveryGroup.data(), groups, destination);
+    blocks.store_by_group(values_);
 
-    // Gathered well before `complete` loads them as vectors, which would wait for these stores.
-    alignas(V) S first_blocks[kMostGroups * kGroupSize];
-    for (int index = 0; index < round_up(short_count, kWidth<V>); ++index) {
-      std::memcpy(first_blocks + index * kGroupSize,
-                  values_ + short_groups_[smaller(index, short_count - 1)] * kGroupSize,
-                  sizeof(Candidates<S>));
-    }
-
-    const auto short_numbers_from = [&](int index) NORMOPS_BODY {
-      Bits numbers;
-      std::memcpy(&numbers, short_groups_ + index, sizeof numbers);
-      return numbers;
-    };
-    Candidates<V> second_blocks[kMostGroups / kWidth<V>];
-    draw(short_count, 1, short_numbers_from,
-         [&](int index, const Candidates<V>& drawn) NORMOPS_BODY {
-           unrolled<kGroupSize>([&](int i) NORMOPS_BODY {
-             second_blocks[index / kWidth<V>].value[i] = drawn.value[i];
-           });
-         });
-    for (int index = 0; index < short_count; index += kWidth<V>) {
-      complete(short_groups_ + index, lanes_for<V>(short_count - index),
-               first_blocks + index * kGroupSize, second_blocks[index / kWidth<V>]);
+    Number short_groups[kMostGroups + Blocks::kStride];
+    const int count = list_short(short_groups, blocks, groups);
+    std::fill_n(short_groups + count, Blocks::kStride, 0);
+    blocks.draw(key_, first_.plus(1), short_groups, count, {destination.first, 0});
+    alignas(V) S second_blocks[kMostGroups * kGroupSize];
+    blocks.store_by_group(second_blocks);
+    for (int i = 0; i < count; ++i) {
+      complete(short_groups[i], second_blocks + i * kGroupSize);
     }
   }
 
-  // Block `step` of each lane's group.
-  NORMOPS_INLINE PhiloxBlock<V> blocks_of(Bits groups, uint32_t step) const {
-    using Wide = Vector<double>;
-    const Bits lowest =
-        (groups << Stream<S>::kGroupShift) + (static_cast<uint32_t>(first_.low) + step);
-    if constexpr (kIsFloat32<S>) {
-      // Spread out and packed again within blocks of 16 bytes, where shuffles are cheapest.
-      const auto from_spread = [&](Bits spread) NORMOPS_BODY {
-        return reinterpret<std::array<V, 4>>(
-            philox_wide<Wide>(key_, first_, reinterpret<BitsOf<Wide>>(spread)));
-      };
-      const auto lower = from_spread(shuffle<Zip<4, 0>>(lowest, lowest));
-      const auto upper = from_spread(shuffle<Zip<4, 1>>(lowest, lowest));
-      PhiloxBlock<V> block;
-      unrolled<4>([&](int i) NORMOPS_BODY {
-        block.word[i] = to_bits(shuffle<Unzip<4, 0>>(lower[i], upper[i]));
+  // Lists the groups that may lose a candidate, and returns how many they are.
+  static NORMOPS_INLINE int list_short(Number* list, const Blocks& blocks, int groups) {
+    int count = 0;
+    // Loads may wait for a store whose address depends on the data, so two vectors go together.
+    for (int first = 0; first < groups; first += Blocks::kStride) {
+      const auto is_short = array_of<2>(
+          [&](int i) NORMOPS_BODY { return blocks.farthest(first / kWidth<V> + i) > kSurelyKept; });
+      const auto packed = array_of<2>([&](int i) NORMOPS_BODY {
+        const auto numbers = Blocks::lanes_from(kEveryGroup.data() + i * kWidth<V>);
+        return pack_selected(numbers + static_cast<Number>(first), is_short[i]);
       });
-      return block;
-    } else {
-      return philox_wide<Wide>(key_, first_, lowest);
+      unrolled<2>([&](int i) NORMOPS_BODY {
+        std::memcpy(list + count, &packed[i], sizeof packed[i]);
+        count += count_selected(is_short[i]);
+      });
     }
+    return count;
   }
 
-  // Calls take(i, candidates) for block `step` of the groups numbers_from(i), a vector's worth at a
-  // time, up to `count` or a little beyond.
-  //
-  // Ten rounds of Philox, then a logarithm, then a root are too long a chain for the CPU to see
-  // past. So they are three loops, each over two vectors at a time.
-  template <class NumbersFrom, class Take>
-  NORMOPS_INLINE void draw(int count, uint32_t step, const NumbersFrom& numbers_from,
-                           const Take& take) const {
-    const int strides = divide_up(count, kStride);
-    std::array<PhiloxBlock<V>, 2> blocks[kMostGroups / kStride];
-    for (int i = 0; i < strides; ++i) {
-      blocks[i] = {blocks_of(numbers_from(i * kStride), step),
-                   blocks_of(numbers_from(i * kStride + kWidth<V>), step)};
+  NORMOPS_INLINE void complete(Number group, const S* second_block) {
+    using Both = Vector<S, 2 * kGroupSize>;
+    S* values = values_ + group * kGroupSize;
+    const Both offered = load_blocks(values, second_block);
+    const auto magnitudes =
+        reinterpret<Both>(reinterpret<Vector<Number, 2 * kGroupSize>>(offered) & ~Format<S>::kSign);
+    const auto is_kept = magnitudes <= kSurelyKept;
+    const int kept = count_selected(is_kept);
+    if (kept < kGroupSize || kept != count_selected(magnitudes < kSurelyRejected)) [[unlikely]] {
+      return draw_alone(group);
     }
-    std::array<PolarPoints<V>, 2> points[kMostGroups / kStride];
-    for (int i = 0; i < strides; ++i) {
-      points[i] = {polar_points(blocks[i][0]), polar_points(blocks[i][1])};
-    }
-    for (int i = 0; i < strides; ++i) {
-      const Candidates<V> first_half = candidates(points[i][0]);
-      const Candidates<V> second_half = candidates(points[i][1]);
-      take(i * kStride, first_half);
-      take(i * kStride + kWidth<V>, second_half);
-    }
-  }
-
-  static NORMOPS_INLINE V farthest(const Candidates<V>& drawn) {
-    V result{};
-    for (const V& value : drawn.value) {
-      result = larger(result, magnitude(value));
-    }
-    return result;
-  }
-
-  static NORMOPS_INLINE void store_by_group(S* to, Candidates<V> drawn) {
-    interleave(drawn.value);
-    for (int i = 0; i < kGroupSize; ++i) {
-      store(to + i * kWidth<V>, drawn.value[i]);
-    }
-  }
-
-  // Fills up `count` groups from their first two blocks. `by_group` holds the first, and is reused.
-  void complete(const BitsOf<S>* groups, int count, S* by_group,
-                const Candidates<V>& second_block) {
-    Candidates<V> first_block;
-    unrolled<kGroupSize>(
-        [&](int i) NORMOPS_BODY { first_block.value[i] = load(by_group + i * kWidth<V>); });
-    deinterleave(first_block.value);
-
-    Candidates<V> kept{};
-    IndexOf<V> filled{};
-    V clearance = splat<V>(1);
-    for (const Candidates<V>& block : {first_block, second_block}) {
-      for (const V& value : block.value) {
-        offer(kept, filled, value);
-        clearance = smaller(clearance, distance_to_bound(value));
-      }
-    }
-
-    store_by_group(by_group, kept);
-    for (int lane = 0; lane < count; ++lane) {
-      S* group = values_ + groups[lane] * kGroupSize;
-      if (filled[lane] >= kGroupSize && clearance[lane] >= Stream<S>::kDoubt) {
-        std::memcpy(group, by_group + lane * kGroupSize, sizeof(Candidates<S>));
-      } else {
-        draw_alone(groups[lane]);
-      }
-    }
+    const Both packed = pack_selected(offered, is_kept);
+    std::memcpy(values, &packed, sizeof(Candidates<S>));
   }
 
   uint64_t key_;
   Counter first_;
   alignas(V) S values_[kMostGroups * kGroupSize];
-  BitsOf<S> short_groups_[kMostGroups]{};  // read and written in whole vectors
 };
 
 // Writes `count` values, from element `position` of the stream on.
@@ -185,15 +115,16 @@ template <class T>
 void fill(T* output, uint64_t position, int64_t count, const TruncatedNormalArgs& args) {
   using V = VectorFor<T>;
   using Batch = GroupBatch<Compute<T>>;
-  const V mean = round_to<T>(splat<V>(args.mean));
-  const V deviation = round_to<T>(splat<V>(args.std));
+  const V mean = widen<T>(narrow<T>(splat<V>(args.mean)));
+  const V deviation = widen<T>(narrow<T>(splat<V>(args.std)));
   const Counter origin{args.counter[0], args.counter[1]};
   while (count > 0) {
     const auto skipped = static_cast<int64_t>(position % Batch::kGroupSize);
     const int64_t taken = smaller(count, Batch::kMostGroups * Batch::kGroupSize - skipped);
     const Batch batch(*args.key,
                       origin.advanced(position / Batch::kGroupSize, Stream<V>::kGroupShift),
-                      static_cast<int>(divide_up(skipped + taken, Batch::kGroupSize)));
+                      static_cast<int>(divide_up(skipped + taken, Batch::kGroupSize)),
+                      {output, Batch::kGroupSize * sizeof(T)});
     const Buffers<Compute<T>, T> io{batch.values() + skipped, nullptr, output};
     write_slice(RowSlice<V>{{}, 0, 0, taken}, io, [&](Position at) NORMOPS_BODY {
       return round_to<T>(round_to<T>(io.source_at(at)) * deviation) + mean;

@@ -255,10 +255,11 @@ NORMOPS_INLINE V from_doubles(const std::array<Doubles, kParts>& parts) {
       [&](int lane) NORMOPS_BODY { return narrowed[lane / kWidth<Part>][lane % kWidth<Part>]; });
 }
 
+// A NaN's payload must fit T, as that of a product of two of its values does.
 template <class T>
 NORMOPS_INLINE VectorFor<T> round_to(VectorFor<T> x) {
   if constexpr (std::is_same_v<T, BFloat16>) {  // in place, which is quicker than packing
-    return x == x ? reinterpret<Floats>(with_rounding_carry(x) & 0xFFFF0000U) : x;
+    return reinterpret<Floats>(with_rounding_carry(x) & 0xFFFF0000U);
   } else {
     return widen<T>(narrow<T>(x));
   }

@@ -122,45 +122,17 @@ NORMOPS_INLINE void store(T* to, VectorFor<T> x, int lanes = kWidth<VectorFor<T>
   store_narrowed(to, narrow<T>(x), lanes);
 }
 
-#if NORMOPS_VECTOR_BYTES == 32
-// For each mask of eight lanes, the numbers of the selected ones, a byte each.
-inline constexpr auto kSelectedLanes = [] {
-  std::array<uint64_t, 256> table{};
-  for (unsigned mask = 0; mask < table.size(); ++mask) {
-    for (int lane = 7; lane >= 0; --lane) {
-      table[mask] = (mask >> lane & 1) != 0 ? table[mask] << 8 | lane : table[mask];
-    }
-  }
-  return table;
-}();
+// Two blocks of kBlockBytes as one vector.
+template <class S, class Both = Vector<S, 2 * kBlockBytes / sizeof(S)>>
+NORMOPS_INLINE Both load_blocks(const S* lower, const S* upper) {
+#ifdef __AVX2__
+  return reinterpret<Both>(_mm256_loadu2_m128(reinterpret_cast<const float*>(upper),
+                                              reinterpret_cast<const float*>(lower)));
+#else
+  constexpr int kHalf = kWidth<Both> / 2;
+  return from_lanes<Both>([&](int i)
+                              NORMOPS_BODY { return i < kHalf ? lower[i] : upper[i - kHalf]; });
 #endif
-
-// Stores the lanes where `selected` holds next to each other, and returns how many they are. It may
-// write a whole vector.
-template <class Word, class Mask>
-NORMOPS_INLINE int store_selected(Word* to, Vector<Word> words, Mask selected) {
-#ifdef __AVX512F__
-  if constexpr (sizeof(Word) == 4) {
-    const __mmask16 mask = _mm512_movepi32_mask(reinterpret<__m512i>(selected));
-    _mm512_storeu_si512(to, _mm512_maskz_compress_epi32(mask, reinterpret<__m512i>(words)));
-    return __builtin_popcount(mask);
-  }
-#elif defined(__AVX2__)
-  if constexpr (sizeof(Word) == 4) {
-    const int mask = _mm256_movemask_ps(reinterpret<__m256>(selected));
-    const __m256i sources =
-        _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(static_cast<int64_t>(kSelectedLanes[mask])));
-    const auto packed = _mm256_permutevar8x32_epi32(reinterpret<__m256i>(words), sources);
-    std::memcpy(to, &packed, sizeof packed);
-    return __builtin_popcount(mask);
-  }
-#endif
-  int count = 0;
-  for (int lane = 0; lane < kWidth<Mask>; ++lane) {
-    to[count] = words[lane];
-    count -= selected[lane];  // a true lane is -1
-  }
-  return count;
 }
 
 template <size_t kBytes, class T>
