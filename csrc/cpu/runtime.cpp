@@ -21,9 +21,6 @@
 namespace normops::cpu {
 namespace {
 
-// Waking a second thread costs about as much as one thread takes over this many elements.
-constexpr int64_t kElementsPerThread = 16384;
-
 // Of level 2 or 3, and 0 if unknown. sysconf will not do: on AMD it adds up caches that a core
 // cannot reach.
 size_t cache_bytes(int level) {
@@ -119,7 +116,8 @@ void fence_streams() {
 }
 
 // As parallel_for, but each thread's ranges follow one another from the `start` of its share.
-void share_out(int64_t count, int64_t item_elements, End start, FunctionRef<int64_t, int64_t> body) {
+void share_out(int64_t count, int64_t item_elements, End start,
+               FunctionRef<int64_t, int64_t> body) {
   // Taking a share in pieces costs about 1 us, and saves up to 20% beside a busy hyperthread.
   constexpr int64_t kLeastPieces = 8;
   constexpr int64_t kMostNeighbours = 4;  // each look at one is a cache miss
@@ -194,13 +192,14 @@ void run_split_units(const Workload& work, const Phases& phases) {
   };
   const auto each_chunk = [&](ChunkPhase phase, bool backwards) {
     const int64_t count = phase ? work.units * work.chunks : 0;
-    share_out(count, work.unit_elements / work.chunks, backwards ? End::Back : End::Front, [&](int64_t begin, int64_t end) {
-      for (int64_t i = 0; i < end - begin; ++i) {
-        const int64_t item = backwards ? end - 1 - i : begin + i;
-        const int64_t unit = item / work.chunks;
-        phase(unit, item % work.chunks, workspaces + unit * stride);
-      }
-    });
+    share_out(count, work.unit_elements / work.chunks, backwards ? End::Back : End::Front,
+              [&](int64_t begin, int64_t end) {
+                for (int64_t i = 0; i < end - begin; ++i) {
+                  const int64_t item = backwards ? end - 1 - i : begin + i;
+                  const int64_t unit = item / work.chunks;
+                  phase(unit, item % work.chunks, workspaces + unit * stride);
+                }
+              });
   };
   each_unit(phases.prepare);
   each_chunk(phases.fold, /*backwards=*/false);

@@ -12,6 +12,9 @@ namespace normops::cpu {
 
 inline constexpr int64_t kCacheLine = 64;
 
+// Waking a second thread costs about as much as one thread takes over this many elements.
+inline constexpr int64_t kElementsPerThread = 16384;
+
 // Calls body(begin, end) on ranges that cover [0, count), on as many of PyTorch's threads as
 // `count` items of `item_elements` elements each can keep busy. A thread may be given several, and
 // where they begin differs from call to call.

@@ -1,9 +1,9 @@
 // Sharing out a loop among threads that may run at different speeds, as they do on cores of two
 // kinds, or beside another program's hyperthread.
 //
-// Each thread has the even share that it would have in PyTorch's own loops, and so finds in its cache
-// what the last op left there. It takes half of what remains at a time. Once done, it takes from
-// the far ends of its neighbours' shares.
+// Each thread has the even share that it would have in PyTorch's own loops, and so finds in its
+// cache what the last op left there. It takes half of what remains at a time. Once done, it takes
+// from the far ends of its neighbours' shares.
 #pragma once
 
 #include <algorithm>

@@ -8,6 +8,7 @@
 #include "core/states/moments.h"
 #include "cpu/kernels/channel_arrays.h"
 #include "cpu/kernels/group_slices.h"
+#include "cpu/kernels/row_sums.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
@@ -40,7 +41,7 @@ class RowMoments {
   }
 
  private:
-  static constexpr int64_t kSliceElements = GroupTiling<T>::kSliceElements;
+  static constexpr int64_t kSliceElements = RowSums<T>::kMostElements;
   // Their mean is typically a quarter of a deviation off.
   static constexpr int64_t kPivotElements = 16;
 
@@ -93,9 +94,16 @@ class RowMoments {
   // Inside the loops above, GCC keeps a running sum on the stack, and the pass takes twice as long.
   __attribute__((noinline)) SumPair<V> sum_slice(V pivots, const RowBatch<V>& batch,
                                                  int64_t begin) const {
-    const RowBatch<V> slice = batch.part(begin, kSliceElements).prefetching();
-    const Buffers<T> io = io_;
-    return all_lanes(pivots == 0) ? sums_around(V{}, slice, io) : sums_around(pivots, slice, io);
+    const RowBatch<V> slice = batch.part(begin, kSliceElements);
+    const auto sum_lines = [&, input = io_.source](const auto& pivot_of) NORMOPS_BODY {
+      return slice.merge_lines([&](int line) NORMOPS_BODY {
+        return RowSums<T>::around(pivot_of(line), input + slice.row(line).offset, slice.length);
+      });
+    };
+    if (all_lanes(pivots == 0)) {
+      return sum_lines([](int /*line*/) NORMOPS_BODY { return V{}; });
+    }
+    return sum_lines([&](int line) NORMOPS_BODY { return spread_lane<V>(pivots, line); });
   }
 
   Buffers<T> io_;

@@ -38,9 +38,11 @@ class GroupNorm {
   // lets a large group be written from its end, which is still in cache.
   static constexpr int64_t kChunkSlices = kLongChunk / GroupTiling<T>::kSliceElements;
 
-  // The workspace holds whether the unit has any centers, its ChannelAffine, and then moments by
-  // chunk and group.
-  static bool& has_centers_in(void* workspace) { return *static_cast<bool*>(workspace); }
+  static constexpr bool kRoundsRaised = std::is_same_v<T, BFloat16>;
+
+  // The workspace holds whether the unit is plain, its ChannelAffine, and then moments by chunk
+  // and group.
+  static bool& is_plain_in(void* workspace) { return *static_cast<bool*>(workspace); }
 
   ChannelAffine<S> affine_of(void* workspace) const {
     return {static_cast<V*>(workspace) + 1, tiling_.unit_channels()};
@@ -80,8 +82,15 @@ class GroupNorm {
       }
     }
     if (args_.output != nullptr) {
-      has_centers_in(workspace) = affine_of(workspace).fill(
-          args_.problem, tiling_.first_channel(unit), groups, mean, variance);
+      const ChannelAffine<S> affine = affine_of(workspace);
+      bool is_plain =
+          affine.fill(args_.problem, tiling_.first_channel(unit), groups, mean, variance);
+      if (kRoundsRaised && is_plain) {
+        // Given statistics put no bound on the input.
+        is_plain = args_.problem.activation == Activation::None && !args_.statistics_given &&
+                   affine.raise(tiling_.unit_channels(), groups, variance);
+      }
+      is_plain_in(workspace) = is_plain;
     }
   }
 
@@ -90,34 +99,49 @@ class GroupNorm {
     with_activation(args_.problem.activation, [&](auto activation) {
       // The others gain too little to pay for a second copy of their code.
       if constexpr (activation.value == Activation::None && kIsFloat32<V>) {
-        if (!has_centers_in(workspace)) {
-          return write<Activation::None, /*kHasCenters=*/false>(chunk, affine);
+        if (is_plain_in(workspace)) {
+          return write_plain(chunk, affine);
         }
       }
-      write<activation.value, /*kHasCenters=*/true>(chunk, affine);
+      write<activation.value>(chunk, affine);
     });
   }
 
-  template <Activation kActivation, bool kHasCenters>
+  template <Activation kActivation>
   __attribute__((noinline)) void write(const GroupChunk chunk,
                                        const ChannelAffine<S> affine) const {
     using Io = GroupBuffers<T>;
     const auto formula_for = [affine](const auto& channels) NORMOPS_BODY {
+      const V center = channels.read(affine.center());
       const V scale = channels.read(affine.scale());
       const V shift = channels.read(affine.shift());
-      if constexpr (kHasCenters) {
-        const V center = channels.read(affine.center());
-        return [center, scale, shift](const Io& io, auto at) NORMOPS_BODY {
-          return activate<kActivation>(multiply_add(io.source_at(at) - center, scale, shift));
-        };
-      } else {
-        return [scale, shift](const Io& io, auto at) NORMOPS_BODY {
-          return activate<kActivation>(multiply_add(io.source_at(at), scale, shift));
-        };
-      }
+      return [center, scale, shift](const Io& io, auto at) NORMOPS_BODY {
+        return activate<kActivation>(multiply_add(io.source_at(at) - center, scale, shift));
+      };
     };
-    slices_.template write<kActivation, /*kHasFewParameters=*/!kHasCenters>(chunk, Io{io_},
-                                                                            formula_for);
+    slices_.template write<kActivation>(chunk, Io{io_}, formula_for);
+  }
+
+  // The same bits in fewer instructions.
+  __attribute__((noinline)) void write_plain(const GroupChunk chunk,
+                                             const ChannelAffine<S> affine) const {
+    using Io = Buffers<T, T, kRoundsRaised ? Rounding::Done : Rounding::Software>;
+    const S* scales = kRoundsRaised ? affine.raised_scale() : affine.scale();
+    const S* shifts = kRoundsRaised ? affine.raised_shift() : affine.shift();
+    const auto formula_for = [scales, shifts](const auto& channels) NORMOPS_BODY {
+      const V scale = channels.read(scales);
+      const V shift = channels.read(shifts);
+      return [scale, shift](const Io& io, auto at) NORMOPS_BODY {
+        const V result = multiply_add(io.source_at(at), scale, shift);
+        if constexpr (kRoundsRaised) {
+          return round_raised(result);
+        } else {
+          return result;
+        }
+      };
+    };
+    Io io{io_.source, nullptr, io_.result, io_.streams, io_.result_is_read, io_.ahead};
+    slices_.template write<Activation::None, /*kHasFewParameters=*/true>(chunk, io, formula_for);
   }
 
   const GroupNormArgs& args_;

@@ -13,7 +13,6 @@ namespace normops::cpu::NORMOPS_ISA {
 template <class T>
 class GroupSlices {
   using V = VectorFor<T>;
-  using Io = GroupBuffers<T>;
 
  public:
   explicit GroupSlices(const GroupGeometry& geometry)
@@ -51,7 +50,7 @@ class GroupSlices {
 
   // Writes io's result all over the chunk. formula_for(channels) gives a function of the buffers
   // and a position, which holds nothing but those channels' parameters.
-  template <Activation kActivation, bool kHasFewParameters = false, class FormulaFor>
+  template <Activation kActivation, bool kHasFewParameters = false, class Io, class FormulaFor>
   NORMOPS_INLINE void write(const GroupChunk chunk, const Io& io,
                             const FormulaFor& formula_for) const {
     if (geometry_.channels_last) {
@@ -78,7 +77,7 @@ class GroupSlices {
     return sizeof(T) == 2 ? 2 * kWidth<V> - 1 : kWidth<V>;
   }
 
-  template <Activation kActivation, bool kHasFewParameters, class FormulaFor>
+  template <Activation kActivation, bool kHasFewParameters, class Io, class FormulaFor>
   NORMOPS_INLINE void write_interleaved(const GroupChunk chunk, const Io& io,
                                         const FormulaFor& formula_for) const {
     constexpr bool kIsCheap = kActivation == Activation::None;
@@ -125,7 +124,7 @@ class GroupSlices {
 
   // A formula as a function of a position alone. It is built in place: GCC would copy it into a
   // closure through memory, in pieces that its loads then wait for.
-  template <class Formula>
+  template <class Formula, class Io>
   struct OnBuffers {
     Formula formula;
     const Io& io;
@@ -136,14 +135,14 @@ class GroupSlices {
     }
   };
 
-  template <class FormulaFor, class Channels>
+  template <class Io, class FormulaFor, class Channels>
   static NORMOPS_INLINE auto on_buffers(const Io& io, const FormulaFor& formula_for,
                                         const Channels& channels) {
-    return OnBuffers<decltype(formula_for(channels))>{formula_for(channels), io};
+    return OnBuffers<decltype(formula_for(channels)), Io>{formula_for(channels), io};
   }
 
   // Apart from the other loops, it keeps its constants in registers from one channel to the next.
-  template <class FormulaFor>
+  template <class Io, class FormulaFor>
   static __attribute__((noinline)) void write_short_channels(const GroupChunk chunk, const Io io,
                                                              const FormulaFor formula_for) {
     for (int64_t channel = 0; channel < chunk.channels; ++channel) {
@@ -153,7 +152,7 @@ class GroupSlices {
     }
   }
 
-  template <Activation kActivation, class FormulaFor>
+  template <Activation kActivation, class Io, class FormulaFor>
   NORMOPS_INLINE void write_channels(const GroupChunk chunk, const Io& io,
                                      const FormulaFor& formula_for) const {
     constexpr bool kIsCheap = kActivation == Activation::None;

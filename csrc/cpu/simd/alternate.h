@@ -44,6 +44,12 @@ template <Rounding kRounding, size_t kCount>
 NORMOPS_INLINE std::array<Halves, kCount / 2> narrow_each_alternate(
     const std::array<Floats, kCount>& x) {
   std::array<Halves, kCount / 2> pairs;
+  if constexpr (kRounding == Rounding::Done) {
+    unrolled<kCount / 2>([&](int i) NORMOPS_BODY {
+      pairs[i] = reinterpret<Halves>(to_bits(x[2 * i]) >> 16 | to_bits(x[2 * i + 1]));
+    });
+    return pairs;
+  }
 #ifdef __AVX512F__
   if (kRounding == Rounding::NativeFirst && narrow_bfloat16_natively(x, pairs)) {
     unrolled<kCount / 2>([&](int i)

@@ -81,13 +81,26 @@ NORMOPS_INLINE Vector<long long> round_halves(Halves high, Halves low) {
   return NORMOPS_X86(max_epu16)(sum, reinterpret<Native>(high));
 }
 
-#ifdef __AVX512F__
 NORMOPS_INLINE std::array<Shorts, 2> split(Halves both) {
-  const auto native = reinterpret<__m512i>(both);
+  const auto native = reinterpret<Vector<long long>>(both);
+#ifdef __AVX512F__
   return {reinterpret<Shorts>(_mm512_castsi512_si256(native)),
           reinterpret<Shorts>(_mm512_extracti64x4_epi64(native, 1))};
-}
+#else
+  return {reinterpret<Shorts>(_mm256_castsi256_si128(native)),
+          reinterpret<Shorts>(_mm256_extracti128_si256(native, 1))};
 #endif
+}
+
+NORMOPS_INLINE std::array<Shorts, 2> upper_halves(Floats x, Floats y) {
+#ifdef __AVX512F__
+  return split(shuffle<Unzip<kWidth<Halves>, 1>>(reinterpret<Halves>(x), reinterpret<Halves>(y)));
+#else
+  const __m256i packed = _mm256_packus_epi32(reinterpret<__m256i>(to_bits(x) >> 16),
+                                             reinterpret<__m256i>(to_bits(y) >> 16));
+  return split(reinterpret<Halves>(_mm256_permute4x64_epi64(packed, _MM_SHUFFLE(3, 1, 2, 0))));
+#endif
+}
 
 NORMOPS_INLINE std::array<Shorts, 2> narrow_bfloat16(Floats x, Floats y) {
 #ifdef __AVX512F__
@@ -106,8 +119,7 @@ NORMOPS_INLINE std::array<Shorts, 2> narrow_bfloat16(Floats x, Floats y) {
   const auto low = reinterpret<Halves>(_mm256_unpacklo_epi64(a, b));
   const __m256i ordered =
       _mm256_permute4x64_epi64(round_halves(high, low), _MM_SHUFFLE(3, 1, 2, 0));
-  return {reinterpret<Shorts>(_mm256_castsi256_si128(ordered)),
-          reinterpret<Shorts>(_mm256_extracti128_si256(ordered, 1))};
+  return split(reinterpret<Halves>(ordered));
 #endif
 }
 
@@ -183,7 +195,11 @@ NORMOPS_INLINE Stored<T> narrow(VectorFor<T> x) {
 template <class T>
 NORMOPS_INLINE Stored<T> narrow_exact(VectorFor<T> x) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    return __builtin_convertvector(to_bits(x) >> 16, Shorts);
+#ifdef __AVX2__
+    return upper_halves(x, x)[0];
+#else
+    return pack(to_bits(x) >> 16);
+#endif
   } else {
     return narrow<T>(x);
   }
@@ -191,7 +207,13 @@ NORMOPS_INLINE Stored<T> narrow_exact(VectorFor<T> x) {
 
 // Trying the CPU's own rounding of bfloat16 first pays only where results are seldom zero or
 // infinite, since a run that holds one is converted again.
-enum class Rounding : uint8_t { Software, NativeFirst };
+// Done is for results that have been rounded already.
+enum class Rounding : uint8_t { Software, NativeFirst, Done };
+
+// y rounded to bfloat16, from y * kRaise, in two instructions. The product below has the last bit
+// of a bfloat16 y, and ties go to even. y must be +0 or normal, and y * kRaise finite.
+inline constexpr float kRaise = 0x1p16F;
+NORMOPS_INLINE Floats round_raised(Floats raised) { return raised - raised * (1 - 1 / kRaise); }
 
 template <class T, Rounding kRounding, size_t kCount>
 NORMOPS_INLINE std::array<Stored<T>, kCount> narrow_each(
@@ -208,7 +230,8 @@ NORMOPS_INLINE std::array<Stored<T>, kCount> narrow_each(
 #endif
 #pragma GCC unroll 8
     for (size_t i = 0; i < kCount; i += 2) {
-      const auto pair = narrow_bfloat16(x[i], x[i + 1]);
+      const auto pair = kRounding == Rounding::Done ? upper_halves(x[i], x[i + 1])
+                                                    : narrow_bfloat16(x[i], x[i + 1]);
       stored[i] = pair[0];
       stored[i + 1] = pair[1];
     }
@@ -217,7 +240,7 @@ NORMOPS_INLINE std::array<Stored<T>, kCount> narrow_each(
 #endif
 #pragma GCC unroll 8
   for (size_t i = 0; i < kCount; ++i) {
-    stored[i] = narrow<T>(x[i]);
+    stored[i] = kRounding == Rounding::Done ? narrow_exact<T>(x[i]) : narrow<T>(x[i]);
   }
   return stored;
 }

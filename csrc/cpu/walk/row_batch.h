@@ -121,20 +121,27 @@ struct RowBatch {
     }
   }
 
-  template <class State, class Absorb>
-  NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
+  // Merges the lanes of by_lane(line) into that line's lane.
+  template <class ByLane>
+  NORMOPS_INLINE auto merge_lines(const ByLane& by_lane) const {
+    using State = decltype(by_lane(0));
     LineStates<V, State> states;
-    states.set(0, empty);  // or GCC may warn that it is never set
-    for_each_line([&](int line) NORMOPS_BODY {
-      const auto in_line = [&](Position at) NORMOPS_BODY {
-        return BatchPosition<V>{at, line, static_cast<int>(at.step) * kWidth<V>, line * steps()};
-      };
-      states.set(line, row(line).reduce_by_lane(empty, absorb, in_line));
-    });
+    states.set(0, State{});  // or GCC may warn that it is never set
+    for_each_line([&](int line) NORMOPS_BODY { states.set(line, by_lane(line)); });
     if (lines == 1) {
       return PlainLanes<V>::merge_rows(states.get(0));
     }
     return states.merged(lines);
+  }
+
+  template <class State, class Absorb>
+  NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
+    return merge_lines([&](int line) NORMOPS_BODY {
+      const auto in_line = [&](Position at) NORMOPS_BODY {
+        return BatchPosition<V>{at, line, static_cast<int>(at.step) * kWidth<V>, line * steps()};
+      };
+      return row(line).reduce_by_lane(empty, absorb, in_line);
+    });
   }
 };
 

@@ -75,17 +75,29 @@ NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Va
 template <class Io>
 NORMOPS_INLINE bool is_short_slice(int64_t length, const Io& io) {
   using V = typename Io::V;
-  return length >= kWidth<V> && length < kLeastAligned<V> && !io.streams;
+  constexpr int kLeastSteps = kCanAlternate<std::remove_pointer_t<decltype(io.result)>> ? 2 : 1;
+  return length >= kLeastSteps * kWidth<V> && length < kLeastAligned<V> && !io.streams;
 }
 
 // A leaner loop for those, where the choices above take up to a quarter of the time. Its copies of
 // `value` cost compile time, which float64 and the activations are not worth.
 template <class V, class Io, class Value>
 NORMOPS_INLINE void write_short_slice(const RowSlice<V>& slice, const Io& io, const Value& value) {
-  // The last vector reaches back to be whole. It is computed first, in case the op is in place.
-  const Position last{slice.end() - kWidth<V>, kWidth<V>, 0};
-  const bool is_ragged = partial_lanes<V>(slice.rows) != 0;
-  const V tail = is_ragged ? value(last) : V{};
+  // The last vector, or pair of alternate ones, reaches back to be whole. It is computed first, in
+  // case the op is in place.
+  constexpr bool kInPairs = Io::template kAlternates<Value>;
+  constexpr int64_t kLast = (kInPairs ? 2 : 1) * kWidth<V>;
+  const int64_t last = slice.end() - kLast;
+  const bool is_ragged = (slice.rows & (kLast - 1)) != 0;
+  const auto last_value = [&]([[maybe_unused]] bool odd) NORMOPS_BODY {
+    if constexpr (kInPairs) {
+      return value(AlternatePosition{last, odd});
+    } else {
+      return value(Position{last, kWidth<V>, 0});
+    }
+  };
+  const V tail = is_ragged ? last_value(false) : V{};
+  const V odd_tail = kInPairs && is_ragged ? last_value(true) : V{};
   int64_t next = slice.offset;
   const auto write_run = [&](auto steps) NORMOPS_BODY {
     prefetch_lines(io.result, next + kResultAhead, steps.value * kWidth<V>);
@@ -99,11 +111,18 @@ NORMOPS_INLINE void write_short_slice(const RowSlice<V>& slice, const Io& io, co
   if ((slice.rows & 2 * kWidth<V>) != 0) {
     write_run(std::integral_constant<int, 2>{});
   }
-  if ((slice.rows & kWidth<V>) != 0) {
-    write_run(std::integral_constant<int, 1>{});
-  }
-  if (is_ragged) {
-    store(io.result + last.offset, tail);
+  if constexpr (kInPairs) {
+    if (is_ragged) {
+      const auto kept = [&](AlternatePosition at) NORMOPS_BODY { return at.odd ? odd_tail : tail; };
+      io.template write_consecutive<2>(last, kept, /*streamed=*/false);
+    }
+  } else {
+    if ((slice.rows & kWidth<V>) != 0) {
+      write_run(std::integral_constant<int, 1>{});
+    }
+    if (is_ragged) {
+      store(io.result + last, tail);
+    }
   }
 }
 
