@@ -43,6 +43,9 @@ NORMOPS_INLINE Bounds<V, kEnds> merge(Bounds<V, kEnds> a, Bounds<V, kEnds> b) {
 // The same with indices, which are right only where there was no NaN.
 template <class V, int kEnds>
 struct IndexedBounds {
+  // Four of these overflow 16 registers, and then take up to twice as long.
+  static constexpr int kRunning = kHasFewRegisters ? 2 / kEnds : 4;
+
   IndexedMaximum<V> best[kEnds];
   NanWitness<V> nan;
 };
@@ -223,10 +226,26 @@ constexpr int64_t least_indexed_abreast() {
   if (kLanes > 8) {
     return (2 + 2 * kEnds) * kLanes;
   }
-  if (kEnds == 2 || std::is_same_v<T, BFloat16>) {
+  if (kLanes == 8 && sizeof(T) == 4) {
+    return kEnds == 1 ? 48 : 160;
+  }
+  if (kEnds == 2) {
     return kShortSample + 1;
   }
+  if (std::is_same_v<T, BFloat16>) {
+    return kLanes == 8 ? 112 : kShortSample + 1;
+  }
   return (std::is_same_v<T, Float16> ? 5 : 9) * kLanes;
+}
+
+// RowExtrema takes twice as many 16-bit elements in a step, and so wins sooner.
+template <class T, int kEnds>
+constexpr int64_t most_indexed_abreast() {
+  constexpr int64_t kLanes = kWidth<VectorFor<T>>;
+  if (kLanes == 8) {
+    return sizeof(T) == 2 ? 384 : (kEnds == 1 ? 1024 : 768);
+  }
+  return sizeof(T) == 2 ? std::min<int64_t>(24 * kLanes, 256) : 768 / kEnds;
 }
 
 }  // namespace
@@ -238,7 +257,6 @@ void extrema(const ExtremaArgs& args) {
       constexpr int kEnds = both_ends.value ? 2 : 1;
       const Buffers<T> io{static_cast<const T*>(args.input), nullptr, nullptr};
       constexpr int64_t kLanes = kWidth<VectorFor<T>>;
-      // RowExtrema takes twice as many 16-bit elements in a step, and may win sooner.
       constexpr bool kIsWide = sizeof(T) > 2;
       if (args.ends[0].indices != nullptr) {
         if constexpr (!kIsWide) {
@@ -246,9 +264,8 @@ void extrema(const ExtremaArgs& args) {
             return ColumnExtrema<T, kEnds>(args).run(args.geometry, io.source);
           }
         }
-        constexpr int64_t kMost = kIsWide ? 768 / kEnds : std::min<int64_t>(24 * kLanes, 256);
-        walk<ShortLengths<least_indexed_abreast<T, kEnds>(), kMost, kShortSample>>(
-            args.geometry, io, IndexedExtrema<T, kEnds>(args));
+        walk<ShortLengths<least_indexed_abreast<T, kEnds>(), most_indexed_abreast<T, kEnds>(),
+                          kShortSample>>(args.geometry, io, IndexedExtrema<T, kEnds>(args));
       } else {
         constexpr int64_t kMost = kLanes > 8 ? 256 : (kIsWide ? 128 : 96);
         // With AVX2, narrow columns of 60 to 96 elements took up to twice as long transposed.

@@ -140,7 +140,7 @@ class GroupNorm {
         }
       };
     };
-    Io io{io_.source, nullptr, io_.result, io_.streams, io_.result_is_read, io_.ahead};
+    const Io io{io_.source, nullptr, io_.result, io_.streams, io_.result_is_read, io_.ahead};
     slices_.template write<Activation::None, /*kHasFewParameters=*/true>(chunk, io, formula_for);
   }
 

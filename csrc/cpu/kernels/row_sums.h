@@ -42,23 +42,20 @@ class RowSums {
     }
   }
 
-  static NORMOPS_INLINE V total(const std::array<V, kChains>& x) {
-    return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
-  }
-
   static NORMOPS_INLINE SumPair<V> sum_runs(V pivot, const T* row, int64_t length) {
     V sum{};
-    std::array<V, kChains> squares{};
+    std::array<Sum<V>, kChains> squares{};
 #pragma GCC unroll 1
     for (const T* run = row; run < row + length; run += kRun) {
       prefetch_lines<Cache::L1>(run, kNearElements, kRun);
-      sum += total(array_of<kChains>([&](int step) NORMOPS_BODY {
+      const auto deviations = array_of<kChains>([&](int step) NORMOPS_BODY {
         const V deviation = load_step(run, step) - pivot;
-        squares[step] = multiply_add(deviation, deviation, squares[step]);
-        return deviation;
-      }));
+        squares[step] = {multiply_add(deviation, deviation, squares[step].total)};
+        return Sum<V>{deviation};
+      });
+      sum += merge_tree<kChains>(deviations.data()).total;
     }
-    return {sum, total(squares)};
+    return {sum, merge_tree<kChains>(squares.data()).total};
   }
 };
 

@@ -80,7 +80,8 @@ NORMOPS_INLINE void store_alternate(BFloat16* to, int64_t stride,
   }
 }
 #else
-// Never called, but the name must be known as a template's.
+// Never called, but the names must be known.
+Floats load_alternate(const BFloat16* from, bool odd);
 template <Rounding kRounding>
 void store_alternate();
 #endif

@@ -195,11 +195,7 @@ NORMOPS_INLINE Stored<T> narrow(VectorFor<T> x) {
 template <class T>
 NORMOPS_INLINE Stored<T> narrow_exact(VectorFor<T> x) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-#ifdef __AVX2__
-    return upper_halves(x, x)[0];
-#else
-    return pack(to_bits(x) >> 16);
-#endif
+    return __builtin_convertvector(to_bits(x) >> 16, Shorts);
   } else {
     return narrow<T>(x);
   }
@@ -207,11 +203,12 @@ NORMOPS_INLINE Stored<T> narrow_exact(VectorFor<T> x) {
 
 // Trying the CPU's own rounding of bfloat16 first pays only where results are seldom zero or
 // infinite, since a run that holds one is converted again.
-// Done is for results that have been rounded already.
+// Done is for bfloat16 results that have been rounded already.
 enum class Rounding : uint8_t { Software, NativeFirst, Done };
 
-// y rounded to bfloat16, from y * kRaise, in two instructions. The product below has the last bit
-// of a bfloat16 y, and ties go to even. y must be +0 or normal, and y * kRaise finite.
+// y rounded to bfloat16, from y * kRaise, in two instructions: the product is y * kRaise - y, whose
+// own rounding drops the last 16 bits of y, with ties to even. y must be +0 or normal, and
+// y * kRaise finite.
 inline constexpr float kRaise = 0x1p16F;
 NORMOPS_INLINE Floats round_raised(Floats raised) { return raised - raised * (1 - 1 / kRaise); }
 
@@ -220,6 +217,9 @@ NORMOPS_INLINE std::array<Stored<T>, kCount> narrow_each(
     const std::array<VectorFor<T>, kCount>& x) {
   std::array<Stored<T>, kCount> stored;
 #ifdef __AVX2__
+  if constexpr (kRounding == Rounding::Done && kCount == 1) {
+    return {upper_halves(x[0], x[0])[0]};  // quicker than what GCC makes of narrow_exact
+  }
   if constexpr (std::is_same_v<T, BFloat16> && kCount % 2 == 0) {
 #ifdef __AVX512F__
     std::array<Halves, kCount / 2> pairs;

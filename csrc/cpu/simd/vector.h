@@ -35,6 +35,12 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
+#if defined(__x86_64__) && !defined(__AVX512F__)
+inline constexpr bool kHasFewRegisters = true;  // 16, not 32
+#else
+inline constexpr bool kHasFewRegisters = false;
+#endif
+
 template <class Element, int kCount>
 struct VectorType {
   // NOLINTNEXTLINE(modernize-use-using): GCC drops the attribute from a dependent alias

@@ -17,9 +17,6 @@ inline constexpr bool kIsHalfLine = sizeof(V) == kCacheLine / 2;
 // How far ahead to prefetch in a long run of memory. This was the best of 1K to 64K elements.
 inline constexpr int64_t kPrefetchElements = 4096;
 
-// A fresh result is seldom in cache. Then prefetching it saves a quarter or more.
-inline constexpr int64_t kResultAhead = kNearElements;
-
 template <Cache kCache = Cache::L2, class T>
 NORMOPS_INLINE void prefetch_lines(const T* buffer, int64_t offset, int64_t count) {
   for (int64_t i = 0; i < count; i += kCacheLine / int64_t{sizeof(T)}) {
@@ -110,7 +107,7 @@ struct Buffers {
   NORMOPS_INLINE void write_steps(const RowSlice<V, PackedLanes<V>>& slice,
                                   const Value& value) const {
     const auto write = [&](const auto& run) NORMOPS_BODY {
-      prefetch_lines(result, run[0].offset + kResultAhead,
+      prefetch_lines(result, run[0].offset + kNearElements,
                      sizeof run / sizeof(Position) * kWidth<V>);
       write_run(run, value, /*streamed=*/false);
     };

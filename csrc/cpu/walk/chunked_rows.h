@@ -96,7 +96,7 @@ void walk_kept_rows(const Rows rows, Io io, const Op& op) {
     const auto put = [kept = kept_row(row, workspace), first = row * length](Position at, V value)
                          NORMOPS_BODY {
                            at.offset -= first;
-                           Io::prefetch_from(kept, at, kResultAhead);
+                           Io::prefetch_from(kept, at, kNearElements);
                            store(kept + at.offset, value, at.lanes);
                          };
     *states.of_chunk(workspace, chunk) = unmerged(workspace)[chunk] =

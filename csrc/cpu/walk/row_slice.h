@@ -70,6 +70,11 @@ class PackedLanes {
   int rows_per_step_ = 1;
 };
 
+template <class V>
+struct PackedPosition : Position {
+  IndexOf<V> rows;  // that the lanes hold, counted from the slice's first
+};
+
 template <class V, class Lanes = PlainLanes<V>>
 struct RowSlice {
   static constexpr bool kIsPlain = std::is_same_v<Lanes, PlainLanes<V>>;
@@ -83,10 +88,7 @@ struct RowSlice {
 
   NORMOPS_INLINE int64_t end() const { return offset + rows * lanes.inner(); }
 
-  // Which rows the lanes at a position hold, counted from `first_row`.
-  NORMOPS_INLINE IndexOf<V> row_at(Position at) const {
-    return lanes.row() + splat_index<V>(at.step * lanes.rows_per_step());
-  }
+  static NORMOPS_INLINE IndexOf<V> row_at(const PackedPosition<V>& at) { return at.rows; }
 
   NORMOPS_INLINE RowSlice part(int64_t begin, int64_t most_rows) const {
     return {lanes, offset + begin * lanes.inner(), first_row + begin,
@@ -99,7 +101,16 @@ struct RowSlice {
   // `absorb(state, position)` returns the state with one more vector in it.
   template <class State, class Absorb>
   NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
-    return lanes.merge_rows(reduce_by_lane(empty, absorb));
+    if constexpr (kIsPlain) {
+      return lanes.merge_rows(reduce_by_lane(empty, absorb));
+    } else {
+      // Counting on takes one instruction, where spreading each step's number takes three.
+      const IndexOf<V> step = splat_index<V>(lanes.rows_per_step());
+      IndexOf<V> rows = lanes.row() - step;
+      const auto with_rows = [&](Position at)
+                                 NORMOPS_BODY { return PackedPosition<V>{at, rows += step}; };
+      return lanes.merge_rows(reduce_by_lane(empty, absorb, with_rows));
+    }
   }
 
   // `recast` gives each position the type that `absorb` is to see.
@@ -119,13 +130,14 @@ struct RowSlice {
 
     State a = empty;
     if (at.offset + 3 * stride <= last_full) {
-      // Four chains hide the latency of each, and divide the rounding error of long sums.
-      std::array chains{empty, empty, empty, empty};
+      // The chains hide the latency of each, and divide the rounding error of long sums.
+      constexpr int kChains = kRunningStates<State>;
+      auto chains = array_of<kChains>([&](int /*chain*/) NORMOPS_BODY { return empty; });
       while (at.offset + 3 * stride <= last_full) {
         extend_chains(chains, empty, std::array{advance(), advance(), advance(), advance()},
                       absorb);
       }
-      a = merge(merge(chains[0], chains[1]), merge(chains[2], chains[3]));
+      a = merge_tree<kChains>(chains.data());
     }
 #pragma GCC unroll 1
     while (at.offset <= last_full) {

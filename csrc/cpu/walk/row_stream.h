@@ -122,7 +122,7 @@ class RowStream {
     if (streams_) {
       unrolled<kCount>([&](int i) NORMOPS_BODY { stream(to + i * kWidth<V>, vectors[i]); });
     } else {
-      prefetch_lines(to, kResultAhead, kCount * kWidth<V>);
+      prefetch_lines(to, kNearElements, kCount * kWidth<V>);
       unrolled<kCount>([&](int i) NORMOPS_BODY { store(to + i * kWidth<V>, vectors[i]); });
     }
   }

@@ -29,25 +29,26 @@ struct RowsAbreast : RowBatch<V> {
 
   template <class State, class Absorb>
   NORMOPS_INLINE State reduce(State empty, const Absorb& absorb) const {
+    constexpr int kRows = std::clamp(kRunningStates<State>, 2, kAbreast);
     LineStates<V, State> states;
     const int64_t last = length - kWidth<V>;
 #pragma GCC unroll 1
-    for (int first = 0; first < kMostLines; first += kAbreast) {
-      auto running = array_of<kAbreast>([&](int /*i*/) NORMOPS_BODY { return empty; });
+    for (int first = 0; first < kMostLines; first += kRows) {
+      auto running = array_of<kRows>([&](int /*i*/) NORMOPS_BODY { return empty; });
       int64_t step = 0;
 #pragma GCC unroll 1
       for (; step * kWidth<V> <= last; ++step) {
-        absorb_run(running, run_at(first, step, step * kWidth<V>), absorb);
+        absorb_run(running, run_at<kRows>(first, step, step * kWidth<V>), absorb);
       }
       if (const int left = partial_lanes<V>(length); left != 0) {
-        const auto run = run_at(first, step, last);
+        const auto run = run_at<kRows>(first, step, last);
         const auto is_new = lane_numbers<V>() >= kWidth<V> - left;
-        unrolled<kAbreast>([&](int i) NORMOPS_BODY {
+        unrolled<kRows>([&](int i) NORMOPS_BODY {
           running[i] = fieldwise<V>(running[i], absorb(running[i], run[i]),
                                     [&](V old, V now) NORMOPS_BODY { return is_new ? now : old; });
         });
       }
-      unrolled<kAbreast>([&](int i) NORMOPS_BODY { states.set(first + i, running[i]); });
+      unrolled<kRows>([&](int i) NORMOPS_BODY { states.set(first + i, running[i]); });
     }
     return states.merged(kMostLines);
   }
@@ -65,13 +66,14 @@ struct RowsAbreast : RowBatch<V> {
 
  private:
   // The hardware prefetcher does not follow four short rows, so later ones are fetched in order.
+  template <int kRows = kAbreast>
   NORMOPS_INLINE auto run_at(int first, int64_t step, int64_t element) const {
-    const int64_t ahead = offset + first * length + step * kAbreast * kWidth<V> + distance;
-    return array_of<kAbreast>([&](int i) NORMOPS_BODY {
+    const int64_t ahead = offset + first * length + step * kRows * kWidth<V> + distance;
+    return array_of<kRows>([&](int i) NORMOPS_BODY {
       const Lookahead next{this->prefetches, ahead + i * kWidth<V>};
       const Position at{offset + starts[first + i] + element, kWidth<V>, i, next};
       return BatchPosition<V>{at, first + i, static_cast<int>(element),
-                              first * this->steps() + step * kAbreast};
+                              first * this->steps() + step * kRows};
     });
   }
 };

@@ -16,6 +16,7 @@ namespace normops::cpu::NORMOPS_ISA {
 
 // How many elements ahead a pass prefetches what it will itself read or write. With AVX2 on a Zen
 // 3, twice this crowds the L1 cache and costs up to 15%, and half loses up to 10% in main memory.
+// A fresh result is seldom in cache, and then prefetching it saves a quarter or more.
 inline constexpr int64_t kNearElements = NORMOPS_VECTOR_BYTES == 64 ? 2048 : 1024;
 
 // An element that each access prefetches.
@@ -51,6 +52,14 @@ inline constexpr int kBatchLines = 8;
 template <class V>
 inline constexpr int kRunSteps = sizeof(ScalarOf<V>) <= 4 ? NORMOPS_VECTOR_BYTES / 8 : 2;
 
+// How many states a reduction along rows keeps in registers: a power of two, and 4 unless
+// the state says otherwise.
+template <class State>
+inline constexpr int kRunningStates = 4;
+template <class State>
+  requires(State::kRunning > 0)
+inline constexpr int kRunningStates<State> = State::kRunning;
+
 template <class Element, size_t... kIndex>
 NORMOPS_INLINE auto array_of(const Element& element, std::index_sequence<kIndex...> /*indices*/) {
   return std::array{element(int{kIndex})...};
@@ -68,6 +77,15 @@ struct AsItIs {
     return value;
   }
 };
+
+template <int kCount, class State>
+NORMOPS_INLINE State merge_tree(const State* states) {
+  if constexpr (kCount == 1) {
+    return states[0];
+  } else {
+    return merge(merge_tree<kCount / 2>(states), merge_tree<kCount / 2>(states + kCount / 2));
+  }
+}
 
 // Absorbs a run of positions, into the running states in turn.
 template <class State, size_t kStates, class At, size_t kCount, class Absorb>

@@ -39,7 +39,7 @@ struct TinyBuffers : HeldBuffers<Io> {
     unrolled<kLength>([&](int i) NORMOPS_BODY { results[i] = value(rows.column(i)); });
     interleave(results);
     if (!streamed) {
-      prefetch_lines(this->result, rows.offset + kResultAhead, kLength * kWidth<V>);
+      prefetch_lines(this->result, rows.offset + kNearElements, kLength * kWidth<V>);
     }
     const auto position = [&](int i) NORMOPS_BODY {
       return Position{rows.offset + i * kWidth<V>, kWidth<V>, i};

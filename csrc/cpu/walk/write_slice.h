@@ -43,7 +43,7 @@ NORMOPS_INLINE void write_slice(const RowSlice<V>& slice, const Io& io, const Va
       if (streams) {
         io.prefetch_inputs(next + io.ahead, kRun);  // streaming leaves the read path idle
       } else {
-        prefetch_lines(io.result, next + kResultAhead, kRun);
+        prefetch_lines(io.result, next + kNearElements, kRun);
       }
       io.template write_consecutive<steps.value>(next, value, streams);
     }
@@ -100,7 +100,7 @@ NORMOPS_INLINE void write_short_slice(const RowSlice<V>& slice, const Io& io, co
   const V odd_tail = kInPairs && is_ragged ? last_value(true) : V{};
   int64_t next = slice.offset;
   const auto write_run = [&](auto steps) NORMOPS_BODY {
-    prefetch_lines(io.result, next + kResultAhead, steps.value * kWidth<V>);
+    prefetch_lines(io.result, next + kNearElements, steps.value * kWidth<V>);
     io.template write_consecutive<steps.value>(next, value, /*streamed=*/false);
     next += steps.value * kWidth<V>;
   };
