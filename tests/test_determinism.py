@@ -35,6 +35,41 @@ def test_threads_alignment_and_batch(name, shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "sample", [(3, 1), (21, 1), (6, 5), (300, 1), (48, 50), (3, 300_001)], ids=shape_id
+)
+def test_threads_that_take_over_work_do_each_item_once(sample, dtype):
+    """Shares of 2^17 elements are taken in pieces. In place, a piece done twice would show."""
+    x = torch.randn(math.ceil(5 * 2**17 / math.prod(sample)), *sample, dtype=dtype)
+    bias = torch.randn(sample[0])
+
+    def results():
+        overwritten = x.clone()
+        ops.group_norm_(overwritten, 3, bias=bias)
+        maps = [SAMPLEWISE[name](x) for name in ("softmax", "log_softmax", "l2_normalize")]
+        return [overwritten, *maps, *ops.reduce_minmax(x, [1])]
+
+    with threads(1):
+        expected = results()
+    for count in (2, 3, 5):
+        with threads(count):
+            assert_same_bits(results(), expected)
+
+
+def test_every_thread_flushes_subnormals_if_the_caller_does():
+    x = torch.tensor([1.0, 1e-40]).repeat(2**19, 1)
+    with threads(2):
+        assert ops.l2_normalize(x, [1])[:, 1].all()  # and so the workers exist
+        assert torch.set_flush_denormal(True)
+        try:
+            flushed = ops.l2_normalize(x, [1])
+        finally:
+            torch.set_flush_denormal(False)
+        assert not flushed[:, 1].any()
+        assert (x * 2)[:, 1].all()  # the workers have their own mode back
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("width", [2048, 2049])
 @pytest.mark.parametrize("name", ["log_softmax", "l2_normalize", "group_norm"])
 def test_columns_have_the_same_bits_at_any_distance_from_the_result(name, width, dtype):

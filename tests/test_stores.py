@@ -38,6 +38,25 @@ def test_results_are_rounded_to_nearest_even(narrow, layout):
         assert torch.equal(bits, bits[..., :1].expand_as(bits))  # a NaN's payload too
 
 
+@pytest.mark.parametrize("pixels", [2, 14, 50, 600])
+@pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["first", "last"])
+def test_bfloat16_is_rounded_alike_where_the_mean_is_zero(layout, pixels):
+    """There, moderate parameters allow a quicker rounding. An element of 1 or -1 is normalized."""
+    lower = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
+    upper = torch.tensor([0, 1, 2, 0x3F, 0x40, 0x7D, 0x7E, 0x7F], dtype=torch.int32)
+    mantissas = (upper[:, None] << 16 | lower).flatten()
+    signs = torch.tensor([1.0, -1.0]).repeat(pixels // 2)
+    x = layout(signs.repeat(1, 2 * len(mantissas), 1).bfloat16())
+    for exponent in range(255):
+        bias = (mantissas | exponent << 23).view(torch.float32)
+        bias = torch.cat([bias, -bias])
+        cancelling = (bias.view(torch.int32) ^ 0x3FFF).view(torch.float32)
+        for weight, shift in ((bias * 0, bias), (cancelling, bias), (bias, torch.ones_like(bias))):
+            output = ops.group_norm(x, 2, weight, shift, eps=0)[0]
+            expected = (signs * weight[:, None] + shift[:, None]).bfloat16()
+            assert torch.equal(output[0], expected), exponent
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     ("name", "sample", "layout"),

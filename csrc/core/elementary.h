@@ -1,8 +1,9 @@
 // Branch-free exp, log, sin and cos. The float32 coefficients are minimax fits; float64 uses the
 // Taylor series.
 //
-// The random stream is defined by `logarithm` and `sine_cosine` with Fusing::Always: a change to
-// their float32 arithmetic changes what users draw from a stored key.
+// The random stream is defined by `logarithm` and `sine_cosine` with Fusing::Always, and by the two
+// reductions before them: a change to their float32 arithmetic changes what users draw from a
+// stored key.
 #pragma once
 
 #include "core/gpu_arithmetic.h"

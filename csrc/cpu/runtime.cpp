@@ -9,13 +9,13 @@
 #endif
 
 #include <atomic>
-#include <bit>
 #include <exception>
 #include <fstream>
 #include <string>
 #include <vector>
 
 #include "core/geometry.h"
+#include "cpu/on_behalf_of.h"
 #include "cpu/shares.h"
 
 namespace normops::cpu {
@@ -108,29 +108,26 @@ void run_on_threads(int64_t count, int64_t grain, const Body& body) {
 #endif
 }
 
-// Streaming stores are not ordered like others.
-void fence_streams() {
-#ifdef __x86_64__
-  __builtin_ia32_sfence();
-#endif
-}
-
 // As parallel_for, but each thread's ranges follow one another from the `start` of its share.
-void share_out(int64_t count, int64_t item_elements, End start,
+void share_out(int64_t count, int64_t item_elements, int64_t least_items, End start,
                FunctionRef<int64_t, int64_t> body) {
   // Taking a share in pieces costs about 1 us, and saves up to 20% beside a busy hyperthread.
   constexpr int64_t kLeastPieces = 8;
   constexpr int64_t kMostNeighbours = 4;  // each look at one is a cache miss
+  const FloatMode mode = float_mode();
   const int64_t threads = at::get_num_threads();
   const int64_t grain = divide_up(kElementsPerThread, std::max<int64_t>(item_elements, 1));
-  // A power of two, so that it cuts no batch of items short.
-  const auto piece = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(grain)));
   const int64_t size = divide_up(count, threads);
-  if (threads == 1 || size < 2 || size * item_elements < kLeastPieces * kElementsPerThread) {
+  if (threads == 1 || size < 2 * least_items ||
+      size * item_elements < kLeastPieces * kElementsPerThread) {
     return run_on_threads(count, grain, [&](int64_t begin, int64_t end) {
+      const OnBehalfOf caller(mode);
       body(begin, end);
-      fence_streams();
     });
+  }
+  int64_t piece = 1;  // a power of two, as most batches of items are
+  while (piece < std::max(grain, least_items)) {
+    piece *= 2;
   }
   std::vector<Share> shares(threads);
   for (int64_t i = 0; i < threads; ++i) {
@@ -143,13 +140,13 @@ void share_out(int64_t count, int64_t item_elements, End start,
   };
   // In another parallel region, one thread is given all the shares.
   run_on_threads(threads, 1, [&](int64_t begin, int64_t end) {
+    const OnBehalfOf caller(mode);
     for (int64_t own = begin; own < end; ++own) {
       drain(shares[own], start);
     }
     for (int64_t i = 0; i < std::min(kMostNeighbours, threads - 1); ++i) {
       drain(shares[(end + i) % threads], start == End::Front ? End::Back : End::Front);
     }
-    fence_streams();
   });
 }
 
@@ -192,8 +189,8 @@ void run_split_units(const Workload& work, const Phases& phases) {
   };
   const auto each_chunk = [&](ChunkPhase phase, bool backwards) {
     const int64_t count = phase ? work.units * work.chunks : 0;
-    share_out(count, work.unit_elements / work.chunks, backwards ? End::Back : End::Front,
-              [&](int64_t begin, int64_t end) {
+    share_out(count, work.unit_elements / work.chunks, /*least_items=*/1,
+              backwards ? End::Back : End::Front, [&](int64_t begin, int64_t end) {
                 for (int64_t i = 0; i < end - begin; ++i) {
                   const int64_t item = backwards ? end - 1 - i : begin + i;
                   const int64_t unit = item / work.chunks;
@@ -209,8 +206,9 @@ void run_split_units(const Workload& work, const Phases& phases) {
 
 }  // namespace
 
-void parallel_for(int64_t count, int64_t item_elements, FunctionRef<int64_t, int64_t> body) {
-  share_out(count, item_elements, End::Front, body);
+void parallel_for(int64_t count, int64_t item_elements, FunctionRef<int64_t, int64_t> body,
+                  int64_t least_items) {
+  share_out(count, item_elements, least_items, End::Front, body);
 }
 
 struct Scratch::Owner {

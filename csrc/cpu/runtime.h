@@ -17,8 +17,9 @@ inline constexpr int64_t kElementsPerThread = 16384;
 
 // Calls body(begin, end) on ranges that cover [0, count), on as many of PyTorch's threads as
 // `count` items of `item_elements` elements each can keep busy. A thread may be given several, and
-// where they begin differs from call to call.
-void parallel_for(int64_t count, int64_t item_elements, FunctionRef<int64_t, int64_t> body);
+// where they begin differs from call to call. A share is not cut into less than `least_items`.
+void parallel_for(int64_t count, int64_t item_elements, FunctionRef<int64_t, int64_t> body,
+                  int64_t least_items = 1);
 
 // Uninitialized memory, aligned for any vector: from PyTorch's allocator, or if small the stack.
 class Scratch {

@@ -63,7 +63,7 @@ class alignas(kCacheLine) Share {
 
   Range items_{};
   int64_t piece_ = 1;
-  std::atomic<Pieces> left_{};
+  std::atomic<Pieces> left_;
 };
 
 }  // namespace normops::cpu

@@ -62,8 +62,6 @@ inline __m512i _mm512_srli_epi16(__m512i x, int bits) {
   return by_lane::lanewise<uint16_t>([=](int a) { return a >> bits; })(x);
 }
 
-inline void _mm512_storeu_si512(void* to, __m512i x) { std::memcpy(to, &x, sizeof x); }
-
 inline void _mm512_stream_ps(float* to, __m512 x) {
   by_lane::require(reinterpret_cast<uintptr_t>(to) % sizeof x == 0);
   std::memcpy(to, &x, sizeof x);

@@ -292,6 +292,27 @@ BUGS = {
         "cpu/kernels/truncated_normal.cpp",
         "tests/test_truncated_normal.py",
     ),
+    "a short group rejects what is just within the bound": Bug(
+        "cpu/kernels/truncated_normal.cpp",
+        " || kept != count_selected(magnitudes < kSurelyRejected)",
+        "",
+        "cpu/kernels/truncated_normal.cpp",
+        "tests/test_truncated_normal.py",
+    ),
+    "bfloat16's quick rounding is given subnormal results": Bug(
+        "cpu/kernels/group_affine.h",
+        "kLeastShift = 0x1p-64",
+        "kLeastShift = 0x1p-126",
+        "cpu/kernels/group_norm.cpp",
+        "tests/test_stores.py -k rounded_alike",
+    ),
+    "a share's last piece is never taken": Bug(
+        "cpu/shares.h",
+        "while (left.begin < left.end)",
+        "while (left.begin + 1 < left.end)",
+        "cpu/runtime.cpp",
+        "tests/test_determinism.py -k take_over",
+    ),
     "threads share a workspace": Bug(
         "cpu/runtime.cpp",
         "void* workspace = scratch.as<void>();",

@@ -13,8 +13,8 @@ struct ExpSum {
 
   NORMOPS_INLINE V sum() const { return rest + splat<V>(1); }
   NORMOPS_INLINE V log_sum() const {
-    return logarithm(log_argument(sum())) + rest * V{};
-  }  // keeps NaN
+    return logarithm(log_argument(sum())) + rest * V{};  // keeps NaN
+  }
 };
 
 // What to subtract before exp. Part of a row may be all -inf, and must add 0 rather than NaN.

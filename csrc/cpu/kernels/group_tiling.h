@@ -90,7 +90,7 @@ class GroupTiling {
 
  private:
   // Small groups go together, so that one's square root and divisions overlap with work on the
-  // others: up to 30% faster. A unit still has one chunk, and no more than one thread would take.
+  // others: up to 30% faster. Such a unit is one chunk, of no more than one thread would take.
   static int64_t groups_per_unit(const GroupGeometry& geometry, int64_t chunk_slices) {
     if (geometry.pixels > chunk_slices * kSliceElements) {
       return 1;

@@ -1,4 +1,4 @@
-#include <numeric>
+#include <algorithm>
 
 #include "cpu/kernels/candidate_blocks.h"
 #include "cpu/kernels/entry_points.h"
@@ -46,7 +46,9 @@ class GroupBatch {
   static constexpr S kSurelyRejected = Stream<S>::kBound + Stream<S>::kDoubt;
   static constexpr auto kEveryGroup = [] {
     std::array<Number, kMostGroups> numbers{};
-    std::iota(numbers.begin(), numbers.end(), 0);
+    for (int group = 0; group < kMostGroups; ++group) {
+      numbers[group] = group;
+    }
     return numbers;
   }();
 
@@ -94,11 +96,13 @@ class GroupBatch {
     using Both = Vector<S, 2 * kGroupSize>;
     S* values = values_ + group * kGroupSize;
     const Both offered = load_blocks(values, second_block);
+    // Plain casts: an instance of `reinterpret` for these would differ between instruction sets.
+    using BothBits = Vector<Number, 2 * kGroupSize>;
     const auto magnitudes =
-        reinterpret<Both>(reinterpret<Vector<Number, 2 * kGroupSize>>(offered) & ~Format<S>::kSign);
+        reinterpret_cast<Both>(reinterpret_cast<BothBits>(offered) & ~Format<S>::kSign);
     const auto is_kept = magnitudes <= kSurelyKept;
     const int kept = count_selected(is_kept);
-    if (kept < kGroupSize || kept != count_selected(magnitudes < kSurelyRejected)) [[unlikely]] {
+    if (kept < kGroupSize || kept != count_selected(magnitudes < kSurelyRejected)) {
       return draw_alone(group);
     }
     const Both packed = pack_selected(offered, is_kept);

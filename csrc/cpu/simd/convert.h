@@ -208,7 +208,7 @@ enum class Rounding : uint8_t { Software, NativeFirst, Done };
 
 // y rounded to bfloat16, from y * kRaise, in two instructions: the product is y * kRaise - y, whose
 // own rounding drops the last 16 bits of y, with ties to even. y must be +0 or normal, and
-// y * kRaise finite.
+// y * kRaise finite. Fused into one instruction, the two would round nothing.
 inline constexpr float kRaise = 0x1p16F;
 NORMOPS_INLINE Floats round_raised(Floats raised) { return raised - raised * (1 - 1 / kRaise); }
 

@@ -173,8 +173,8 @@ CopiedBuffers<ScalarOf<V>> columns_as_buffers(V* source, const V* grad) {
            reinterpret_cast<S*>(source)}};
 }
 
-// Calls visit(batch) on batches that cover `samples` samples from `first` on, in order within a
-// thread.
+// Calls visit(batch) on batches that cover `samples` samples from `first` on, in order within each
+// of parallel_for's ranges.
 template <class V, class Visit>
 void for_each_batch(int64_t first, int64_t samples, int64_t length, const Visit& visit) {
   const int64_t size = Batch<V>::most_samples(length);

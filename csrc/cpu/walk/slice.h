@@ -54,11 +54,11 @@ inline constexpr int kRunSteps = sizeof(ScalarOf<V>) <= 4 ? NORMOPS_VECTOR_BYTES
 
 // How many states a reduction along rows keeps in registers: a power of two, and 4 unless
 // the state says otherwise.
-template <class State>
+template <class State, class = void>
 inline constexpr int kRunningStates = 4;
 template <class State>
-  requires(State::kRunning > 0)
-inline constexpr int kRunningStates<State> = State::kRunning;
+inline constexpr int kRunningStates<State, std::void_t<decltype(State::kRunning)>> =
+    State::kRunning;
 
 template <class Element, size_t... kIndex>
 NORMOPS_INLINE auto array_of(const Element& element, std::index_sequence<kIndex...> /*indices*/) {

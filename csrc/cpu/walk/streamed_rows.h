@@ -203,7 +203,7 @@ bool walk_streamed_rows(const Geometry geometry, Io io, const Op& op) {
   io.ahead = kPrefetchElements;
   if constexpr (Op::kFoldsSlowly) {
     if (should_stagger<Op>(geometry, io)) {
-      parallel_for(geometry.outer, length, [&](int64_t begin, int64_t end) {
+      const auto stagger = [&](int64_t begin, int64_t end) {
         if constexpr (!Op::kHasShortcut) {
           stagger_applied_rows(begin, end, length, io, op);
         } else if (length <= kRowChunk<typename Io::V>) {
@@ -211,7 +211,9 @@ bool walk_streamed_rows(const Geometry geometry, Io io, const Op& op) {
         } else if constexpr (kStaggersKeptChunks<typename Io::V>) {
           stagger_kept_chunks(begin, end, length, io, op);
         }
-      });
+      };
+      // Nothing overlaps the writing of a range's last row.
+      parallel_for(geometry.outer, length, stagger, /*least_items=*/8);
       return true;
     }
   }
