@@ -306,6 +306,14 @@ BUGS = {
         "cpu/kernels/group_norm.cpp",
         "tests/test_stores.py -k rounded_alike",
     ),
+    "sums of even and odd channels are left apart": Bug(
+        "cpu/kernels/alternate_channels.h",
+        "{ interleave(both); }",
+        "{ (void)both; }",
+        "cpu/kernels/group_norm.cpp",
+        "tests/test_group_norm.py tests/test_group_norm_near_zero.py",
+        "avx2",
+    ),
     "a share's last piece is never taken": Bug(
         "cpu/shares.h",
         "while (left.begin < left.end)",

@@ -1,9 +1,10 @@
-// Writing bfloat16 with channels last as even and odd channels (see simd/alternate.h), which takes
-// up to a quarter less time.
+// Summing and writing bfloat16 with channels last as even and odd channels (see simd/alternate.h),
+// which takes up to a quarter less time.
 #pragma once
 
 #include <new>
 
+#include "core/states/sums.h"
 #include "cpu/walk/buffers.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -29,6 +30,41 @@ bool should_alternate_channels(const Tile& tile) {
   constexpr int64_t kMostChannels = 2048;
   return tile.columns % (2 * kWidth<V>) == 0 && tile.columns <= kMostChannels &&
          tile.rows >= kLeastPixels;
+}
+
+// Adds each channel's elements to `sums`, and their squares to `squares`. Meanwhile, those hold the
+// even channels of each strip and then the odd ones.
+template <class T, class V = VectorFor<T>>
+NORMOPS_INLINE void sum_alternate_channels(const Tile tile, const T* input, float* sums,
+                                           float* squares) {
+  using BothVectors = Vector<uint16_t, 2 * kWidth<V>>;
+  const auto reorder = [&](void (*change)(V(&)[2])) NORMOPS_BODY {
+    for (float* totals : {sums, squares}) {
+      for (float* strip = totals; strip < totals + tile.columns; strip += 2 * kWidth<V>) {
+        V both[] = {load(strip), load(strip + kWidth<V>)};  // NOLINT(misc-const-correctness)
+        change(both);
+        store(strip, both[0]);
+        store(strip + kWidth<V>, both[1]);
+      }
+    }
+  };
+  reorder([](V(&both)[2]) { deinterleave(both); });
+  for_each_column_slice<BothVectors>(tile, [&](const auto& slice, int64_t strip) NORMOPS_BODY {
+    using Both = std::array<SumPair<V>, 2>;
+    const Both found = slice.reduce(Both{}, [&](Both own, Position at) NORMOPS_BODY {
+      look_ahead<Cache::L2, T, sizeof(V)>(input, at);
+      return array_of<2>([&](int odd) NORMOPS_BODY {
+        const V x = load_alternate(input + at.offset, odd != 0);
+        return SumPair<V>{own[odd].first + x, multiply_add(x, x, own[odd].second)};
+      });
+    });
+    unrolled<2>([&](int odd) NORMOPS_BODY {
+      const int64_t first = (2 * strip + odd) * kWidth<V>;
+      store(sums + first, load(sums + first) + found[odd].first);
+      store(squares + first, load(squares + first) + found[odd].second);
+    });
+  });
+  reorder([](V(&both)[2]) { interleave(both); });
 }
 
 // formula_for(channels) gives a function of the buffers and a position.

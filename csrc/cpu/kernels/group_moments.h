@@ -150,6 +150,12 @@ class InterleavedMoments {
     S* sums = sums_;
     S* squares = squares_;
     const S* pivots = pivots_;
+    if constexpr (kCanAlternate<T> && !kHasPivots) {
+      const Tile tile{chunk.offset, channels_, 0, chunk.pixels, channels_};
+      if (should_alternate_channels<V>(tile)) {
+        return sum_alternate_channels(tile, input_, sums, squares);
+      }
+    }
     slices_.for_each_interleaved(chunk, [&](const auto& slice, const auto& channels) NORMOPS_BODY {
       const SumPair<V> around = sums_around(kHasPivots ? channels.read(pivots) : V{}, slice, io);
       channels.add_to(sums, around.first);
