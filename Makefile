@@ -20,7 +20,7 @@ CXX_FILES := $(shell find benchmarks csrc tests -name '*.h' -o -name '*.cpp' -o 
 # glibc keeps freed memory, so that the benchmark compares kernels and not page faults.
 WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
 
-.PHONY: run build clean lint tidy format bench bench-overhead bench-models gpu-check
+.PHONY: run build clean lint tidy format bench bench-overhead bench-models bench-backend gpu-check
 .PHONY: test test-slow test-models test-large test-long test-install test-sanitized test-planted
 .PHONY: test-platforms test-avx512 test-matrix test-emulated test-cuda-build
 
@@ -92,6 +92,9 @@ bench-overhead: build
 
 bench-models: build $(VENV)/.models
 	$(WARM_ALLOCATOR) $(PY) -m benchmarks.models $(ARGS)
+
+bench-backend: build $(VENV)/.bench
+	$(WARM_ALLOCATOR) $(PY) -m benchmarks.backend $(ARGS)
 
 # ninja prints each long command line, so the log is shown only if the build fails.
 build: $(VENV)/.dev
