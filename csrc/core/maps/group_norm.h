@@ -126,8 +126,7 @@ NORMOPS_KERNEL_CODE V sum_of(const Slice& slice, const Io& io) {
 template <class Slice, class Io, class V>
 NORMOPS_KERNEL_CODE SumPair<V> sums_around(V pivot, const Slice& slice, const Io& io) {
   return slice.reduce(SumPair<V>{}, [&](SumPair<V> sums, auto at) NORMOPS_BODY {
-    const V deviation = io.source_at(at) - of_line(pivot, at);
-    return SumPair<V>{sums.first + deviation, multiply_add(deviation, deviation, sums.second)};
+    return add_with_square(sums, io.source_at(at) - of_line(pivot, at));
   });
 }
 

@@ -28,4 +28,10 @@ NORMOPS_INLINE SumPair<V> merge(SumPair<V> a, SumPair<V> b) {
   return {a.first + b.first, a.second + b.second};
 }
 
+// Adds x to the first sum, and its square to the second.
+template <class V>
+NORMOPS_INLINE SumPair<V> add_with_square(SumPair<V> sums, V x) {
+  return {sums.first + x, multiply_add(x, x, sums.second)};
+}
+
 }  // namespace normops

@@ -54,8 +54,7 @@ NORMOPS_INLINE void sum_alternate_channels(const Tile tile, const T* input, floa
     const Both found = slice.reduce(Both{}, [&](Both own, Position at) NORMOPS_BODY {
       look_ahead<Cache::L2, T, sizeof(V)>(input, at);
       return array_of<2>([&](int odd) NORMOPS_BODY {
-        const V x = load_alternate(input + at.offset, odd != 0);
-        return SumPair<V>{own[odd].first + x, multiply_add(x, x, own[odd].second)};
+        return add_with_square(own[odd], load_alternate(input + at.offset, odd != 0));
       });
     });
     unrolled<2>([&](int odd) NORMOPS_BODY {

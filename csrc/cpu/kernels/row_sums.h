@@ -26,8 +26,7 @@ class RowSums {
       return runs;
     }
     const auto absorb = [&](SumPair<V> sums, Position at) NORMOPS_BODY {
-      const V deviation = Buffers<T>::read(row, at) - pivot;
-      return SumPair<V>{sums.first + deviation, multiply_add(deviation, deviation, sums.second)};
+      return add_with_square(sums, Buffers<T>::read(row, at) - pivot);
     };
     const RowSlice<V> rest{{}, whole, 0, length - whole, /*prefetches=*/true};
     return merge(runs, rest.reduce_by_lane(SumPair<V>{}, absorb));
