@@ -7,15 +7,19 @@ from typing import Literal
 @dataclass(frozen=True)
 class Op:
     family: str  # its line in the summary
-    arg: Literal["adjacent dims", "dims", "groups", "nothing"] = "adjacent dims"
+    arg: Literal["adjacent dims", "dims", "groups", "channels", "nothing"] = "adjacent dims"
     reads_input: bool = True
     has_backward: bool = True
 
 
+_NORMS = "LayerNorm, RMSNorm, InstanceNorm"
 _OPS = {
     "group_norm": Op("GroupNorm", "groups"),
     "group_norm_silu": Op("GroupNorm with SiLU", "groups"),
     "group_norm_gelu": Op("GroupNorm with GELU", "groups"),
+    **dict.fromkeys(("layer_norm", "add_layer_norm", "ada_layer_norm"), Op(_NORMS)),
+    **dict.fromkeys(("rms_norm", "add_rms_norm", "rms_norm_silu"), Op(_NORMS)),
+    **dict.fromkeys(("instance_norm", "instance_norm_leaky_relu"), Op(_NORMS, "channels")),
     **dict.fromkeys(("softmax", "log_softmax"), Op("Softmax, log-softmax")),
     "l2_normalize": Op("L2 normalize", "dims"),
     **dict.fromkeys(("max", "min", "minmax"), Op("Max, min with index")),

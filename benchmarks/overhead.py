@@ -16,6 +16,8 @@ from torch_normops import functional
 # Each is timed as written, so that no wrapper is timed along with it.
 CALLS = [
     "group_norm(x, 2, weight, bias)",
+    "layer_norm(x, (8,), weight, bias)",
+    "rms_norm(x, (8,), weight)",
     "softmax(x, -1)",
     "softmax(x, dim=0)",
     "log_softmax(x, -1)",

@@ -60,9 +60,24 @@ def _as_one_dim(workload: Workload, contest: Contest) -> tuple[Tensor, int]:
     return contest.inputs[0].flatten(first, last), first
 
 
+_LAST_DIM_NORMS = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm")
+_ONNX_OPS = ("softmax", "log_softmax", "l2_normalize", "instance_norm", "instance_norm_leaky_relu")
+
+
 def _onnxruntime(workload: Workload, contest: Contest) -> list[Call]:
     node = _require("onnx").helper.make_node
-    x, axis = _as_one_dim(workload, contest)
+    x, *others = contest.inputs
+    x, axis = _as_one_dim(workload, contest) if workload.arg else (x, 1)
+    if workload.op in _LAST_DIM_NORMS:
+        if axis != x.dim() - 1:
+            raise CannotRun("normalizes the last dims only")
+        x = x.reshape(1, -1, x.size(-1))
+        others = [t.flatten() for t in others]
+        others[0] = others[0].view(x.shape) if workload.op.startswith("add_") else others[0]
+    inputs = dict(zip("xabc", (x, *others), strict=False))
+    names, ends = list(inputs), ["y", "", "", "sum"]
+    instance_norm = partial(node, "InstanceNormalization", names)
+    fused = {"domain": "com.microsoft", "epsilon": 1e-5}
     graphs = {
         "softmax": [[node("Softmax", ["x"], ["y"], axis=axis)]],
         "log_softmax": [[node("LogSoftmax", ["x"], ["y"], axis=axis)]],
@@ -70,22 +85,37 @@ def _onnxruntime(workload: Workload, contest: Contest) -> list[Call]:
             [node("LpNormalization", ["x"], ["y"], axis=axis, p=2)],
             [node("ReduceL2", ["x"], ["norm"], axes=[axis]), node("Div", ["x", "norm"], ["y"])],
         ],
+        "layer_norm": [[node("LayerNormalization", names, ["y"])]],
+        "rms_norm": [[node("SimplifiedLayerNormalization", names, ["y"], epsilon=1e-5)]],
+        "add_layer_norm": [[node("SkipLayerNormalization", names, ends, **fused)]],
+        "add_rms_norm": [[node("SkipSimplifiedLayerNormalization", names, ends, **fused)]],
+        "instance_norm": [[instance_norm(["y"])]],
+        "instance_norm_leaky_relu": [[instance_norm(["z"]), node("LeakyRelu", ["z"], ["y"])]],
     }[workload.op]
-    calls = [_onnx_call(nodes, x.contiguous()) for nodes in graphs]
+    inputs = {name: tensor.contiguous() for name, tensor in inputs.items()}
+    calls = [_onnx_call(nodes, inputs) for nodes in graphs]
     if not any(calls):
         raise CannotRun(f"has no {_dtype_name(x)} kernel")
     return [call for call in calls if call]
 
 
-def _onnx_call(nodes: list[Any], x: Tensor) -> Call | None:
-    """Bound to the input's memory and to a ready output, so that a run copies nothing."""
-    onnx, runtime = _require("onnx"), _require("onnxruntime")
+def _onnx_call(nodes: list[Any], inputs: dict[str, Tensor]) -> Call | None:
+    """Bound to the inputs' memory and to ready outputs, so that a run copies nothing."""
+    onnx, runtime, x = _require("onnx"), _require("onnxruntime"), inputs["x"]
     names = {torch.float32: "FLOAT", torch.float64: "DOUBLE"}
     element = getattr(onnx.TensorProto, names.get(x.dtype, _dtype_name(x).upper()))
-    ends = [[onnx.helper.make_tensor_value_info(name, element, x.shape)] for name in "xy"]
-    model = onnx.helper.make_model_gen_version(
+    outputs = {name: torch.empty_like(x) for name in nodes[-1].output if name}
+    ends = [
+        [onnx.helper.make_tensor_value_info(name, element, t.shape) for name, t in end.items()]
+        for end in (inputs, outputs)
+    ]
+    model = onnx.helper.make_model(
         onnx.helper.make_graph(nodes, "peer", *ends),
-        opset_imports=[onnx.helper.make_opsetid("", 13)],
+        opset_imports=[
+            onnx.helper.make_opsetid("", 17),
+            onnx.helper.make_opsetid("com.microsoft", 1),
+        ],
+        ir_version=8,
     )
     options = runtime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
@@ -97,13 +127,15 @@ def _onnx_call(nodes: list[Any], x: Tensor) -> Call | None:
         )
     except (errors.NotImplemented, errors.InvalidGraph):
         return None
-    y, binding = torch.empty_like(x), session.io_binding()
-    binding.bind_input("x", "cpu", 0, element, x.shape, x.data_ptr())
-    binding.bind_output("y", "cpu", 0, element, y.shape, y.data_ptr())
+    binding = session.io_binding()
+    for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, tensor in tensors.items():
+            bind(name, "cpu", 0, element, tensor.shape, tensor.data_ptr())
+    results = tuple(outputs.values()) if len(outputs) > 1 else outputs["y"]
 
-    def call(_bound_input: Tensor = x) -> Tensor:  # the binding does not keep its memory alive
+    def call(_bound: object = inputs) -> Any:  # the binding does not keep their memory alive
         session.run_with_iobinding(binding)
-        return y
+        return results
 
     return call
 
@@ -147,7 +179,7 @@ def _tensorflow(workload: Workload, contest: Contest) -> list[Call]:
 PEERS = {
     "eager": Peer(CONTESTS, lambda _, contest: [contest.stock], is_torch=True),
     "compile": Peer(CONTESTS, lambda _, contest: [compile_whole(contest.stock)], is_torch=True),
-    "onnxruntime": Peer(("softmax", "log_softmax", "l2_normalize"), _onnxruntime),
+    "onnxruntime": Peer(_ONNX_OPS + _LAST_DIM_NORMS, _onnxruntime),
     "numpy": Peer(("max", "min", "minmax"), _numpy),
     "tensorflow": Peer(("truncated_normal",), _tensorflow),
 }

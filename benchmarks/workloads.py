@@ -1,6 +1,7 @@
 """Reads workloads from a CSV file or the command line, and refuses those that cannot run."""
 
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -57,7 +58,8 @@ def enlarged(workload: Workload, factor: int) -> Workload:
     if len(shape) > 1 and arg[:1] == (0,):
         shape, arg = (1, *shape), tuple(dim + 1 for dim in arg)
     sizes = list(shape)
-    is_one_image = ops.describe(workload.op).arg == "groups" and shape[0] == 1 and len(shape) > 2
+    has_channels = ops.describe(workload.op).arg in ("groups", "channels")
+    is_one_image = has_channels and shape[0] == 1 and len(shape) > 2
     sizes[2 if is_one_image else 0] *= factor
     # A new batch dim would move the channels.
     channels_last = workload.channels_last and len(shape) == len(workload.shape)
@@ -84,7 +86,9 @@ def _workload(name: str, op: str, shape: str, arg: str = "", layout: str = "") -
     kind = ops.describe(known).arg
     if kind == "groups":
         _check_groups(numbers, sizes)
-    elif kind != "nothing":
+    elif kind == "channels" and math.prod(sizes[2:]) == 1:
+        raise InputError(f"{known} needs a shape of NxC and several pixels, but got {shape}")
+    elif kind not in ("channels", "nothing"):
         numbers = _reduced_dims(known, numbers, len(sizes))
     elif numbers:
         raise InputError(f"{known} takes no arg, but got {arg!r}")

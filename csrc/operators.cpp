@@ -5,6 +5,7 @@
 #include "autograd/group_norm.cpp"
 #include "autograd/group_norm_in_place.cpp"
 #include "autograd/l2_normalize.cpp"
+#include "autograd/layer_norm.cpp"
 #include "autograd/softmax.cpp"
 #include "autograd/variance.cpp"
 #include "ops/autocast.cpp"
@@ -14,7 +15,9 @@
 #include "ops/group_norm.cpp"
 #include "ops/group_norm_in_place.cpp"
 #include "ops/l2_normalize.cpp"
+#include "ops/layer_norm.cpp"
 #include "ops/layout.cpp"
+#include "ops/norm.cpp"
 #include "ops/softmax.cpp"
 #include "ops/truncated_normal.cpp"
 // NOLINTEND(bugprone-suspicious-include)

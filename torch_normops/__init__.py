@@ -1,4 +1,4 @@
-"""Fast, accurate GroupNorm, softmax, L2 normalization, extrema and truncated normal for PyTorch.
+"""Fast, accurate norms, softmax, extrema, variance and truncated normal for PyTorch.
 
 Importing the package registers the operators as ``torch.ops.normops.*``, their rules for DTensor,
 and the "normops" backend of ``torch.compile``.

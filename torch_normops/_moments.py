@@ -26,22 +26,12 @@ class Moments:
         origin = low.clamp_min(0) + high.clamp_max(0)
         self._origin = origin.masked_fill(origin.isinf(), 0)
         self._moved = rows - self._origin
-        tiny = torch.finfo(rows.dtype).tiny
-        self._limit = -math.log2(tiny)
-        peak = torch.maximum(high - self._origin, self._origin - low).clamp_min(tiny)
-        self._exponent = peak.log2().floor().clamp(-self._limit, self._limit)
+        self._exponent = _exponent_of(torch.maximum(high - self._origin, self._origin - low))
 
     def standardized(self, eps: float) -> Tensor:
         """``(row - mean) / sqrt(variance + eps)``, also where the variance is out of range."""
-        # The scale is no less than about sqrt(eps), so that the scaled eps cannot overflow.
-        half_log = math.log2(abs(eps)) / 2 if eps else -math.inf
-        least = round(min(max(half_log, -self._limit), self._limit))
-        exponent = self._exponent.clamp_min(least)
-        # As a tensor, it also survives ONNX's optimizer, which drops an addend of 1e-8 or less.
-        scaled_eps = torch.pow(4.0, least - exponent) * math.ldexp(eps, -2 * least)
-        scaled = self._moved / torch.pow(2.0, exponent)
-        centered = scaled - scaled.mean(-1, keepdim=True)
-        return centered / ((centered * centered).mean(-1, keepdim=True) + scaled_eps).sqrt()
+        scaled, scaled_eps = _in_range(self._moved, self._exponent, eps)
+        return _over_root_mean_square(scaled - scaled.mean(-1, keepdim=True), scaled_eps)
 
     def deviation(self, share: float) -> Tensor:
         """``sqrt(variance / share)`` without the last dim. Its gradient is 0 where it is."""
@@ -64,3 +54,35 @@ class Moments:
         centered = scaled - mean
         variance = (centered * (centered / count)).sum(-1, keepdim=True)
         return (mean * scale + self._origin).squeeze(-1), (variance * scale * scale).squeeze(-1)
+
+
+def rms_normalized(rows: Tensor, eps: float) -> Tensor:
+    """``row / sqrt(mean(row**2) + eps)``, also where the squares are out of range."""
+    if surely(rows.size(-1) == 0):
+        return rows
+    exponent = _exponent_of(rows.detach().abs().amax(-1, keepdim=True))
+    return _over_root_mean_square(*_in_range(rows, exponent, eps))
+
+
+def _exponent_limit(dtype: torch.dtype) -> float:
+    return -math.log2(torch.finfo(dtype).tiny)
+
+
+def _exponent_of(peak: Tensor) -> Tensor:
+    limit = _exponent_limit(peak.dtype)
+    return peak.clamp_min(torch.finfo(peak.dtype).tiny).log2().floor().clamp(-limit, limit)
+
+
+def _in_range(rows: Tensor, exponent: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The rows over a power of two, and eps over its square."""
+    # The scale is no less than about sqrt(eps), so that the scaled eps cannot overflow.
+    half_log, limit = math.log2(abs(eps)) / 2 if eps else -math.inf, _exponent_limit(rows.dtype)
+    least = round(min(max(half_log, -limit), limit))
+    exponent = exponent.clamp_min(least)
+    # As a tensor, it also survives ONNX's optimizer, which drops an addend of 1e-8 or less.
+    scaled_eps = torch.pow(4.0, least - exponent) * math.ldexp(eps, -2 * least)
+    return rows / torch.pow(2.0, exponent), scaled_eps
+
+
+def _over_root_mean_square(rows: Tensor, eps: Tensor) -> Tensor:
+    return rows / ((rows * rows).mean(-1, keepdim=True) + eps).sqrt()

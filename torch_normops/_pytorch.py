@@ -7,12 +7,29 @@ from typing import Any
 
 import torch
 from torch import Tensor, amax, amin, aminmax, argmax, argmin, max, min
-from torch.nn.functional import group_norm, log_softmax, normalize, softmax
+from torch.nn.functional import (
+    group_norm,
+    instance_norm,
+    layer_norm,
+    log_softmax,
+    normalize,
+    rms_norm,
+    softmax,
+)
 
 from torch_normops._dims import Dims, as_rows, ascending, from_rows, is_several
 
-__all__ = ["group_norm", "log_softmax", "normalize", "softmax"]
+__all__ = [
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "log_softmax",
+    "normalize",
+    "rms_norm",
+    "softmax",
+]
 
+NORMS: dict[str, Any] = {"layer_norm": layer_norm, "rms_norm": rms_norm}
 SOFTMAXES: dict[str, Any] = {"softmax": softmax, "log_softmax": log_softmax}
 SPREADS: dict[str, Any] = {"std": torch.std, "var": torch.var, "var_mean": torch.var_mean}
 REDUCTIONS: dict[str, Any] = {

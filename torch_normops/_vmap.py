@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_normops._dims import ascending
 from torch_normops._ops import OPERATORS
-from torch_normops._ops._description import Arguments, Lines, Operator, Role
+from torch_normops._ops._description import Arguments, Lines, Operator, Role, has_sample_parameters
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class Batched:
     """An argument that differs between the members of the batch, which lie along its dim 0."""
 
     members: Tensor
+
+    @property
+    def ndim(self) -> int:
+        return self.members.dim() - 1
 
 
 def _stacked(argument: Batched | Tensor, size: int) -> Tensor:
@@ -66,7 +70,37 @@ def _along_dims(operator: Operator, size: int, arguments: Arguments) -> Any:
             if operator.tensors[name] is Role.FULL or arguments.get("keepdim"):
                 tensors[name] = members.unsqueeze(1)
     dims = [dim + 1 for dim in ascending(operator.name, arguments[operator.dims], rank)]
+    if Role.PER_POSITION in operator.tensors.values():
+        return _with_positions(operator, arguments, tensors, dims)
     return operator.op(**arguments | tensors | {operator.dims: dims})
+
+
+def _separate_roles(operator: Operator, arguments: Arguments) -> list[Role]:
+    """Those of the tensors that differ between the members, and of the gradients that are wanted."""
+    batched = [
+        role for name, role in operator.tensors.items() if isinstance(arguments[name], Batched)
+    ]
+    return [*batched, *compress(operator.results, arguments.get("output_mask", ()))]
+
+
+def _with_positions(
+    operator: Operator, arguments: Arguments, stacked: Arguments, dims: list[int]
+) -> Any:
+    """Members that have parameters, or gradients of those, of their own are a norm's samples."""
+    if has_sample_parameters(arguments, len(dims)):
+        merged = {name: members.flatten(0, 1) for name, members in stacked.items()}
+        return operator.op(**arguments | merged | {operator.dims: [dim - 1 for dim in dims]})
+    sizes = enumerate(stacked[operator.leader].shape)
+    shape = [size if dim == 0 or dim in dims else 1 for dim, size in sizes]
+    are_own = Role.PER_POSITION in _separate_roles(operator, arguments)
+    for name, members in stacked.items():
+        if operator.tensors[name] is Role.PER_POSITION:
+            stacked[name] = (
+                members.reshape(shape)
+                if are_own
+                else arguments[name].reshape([shape[d] for d in dims])
+            )
+    return operator.op(**arguments | stacked | {operator.dims: dims})
 
 
 def _as_streams(operator: Operator, size: int, arguments: Arguments) -> Any:
@@ -87,12 +121,12 @@ def _in_groups(operator: Operator, size: int, arguments: Arguments) -> Any:
             f"since it has room for one result only. Call {operator.name.removesuffix('_')}"
         )
     tensors = _given_tensors(operator, arguments)
-    separate = [roles[name] for name, tensor in tensors.items() if isinstance(tensor, Batched)]
-    separate += compress(operator.results, arguments.get("output_mask", ()))
-    dim = 1 if Role.PER_CHANNEL in separate and size > 0 else 0  # or no group would be left
+    are_shared = not has_sample_parameters(arguments, 1)
+    are_own = are_shared and Role.PER_CHANNEL in _separate_roles(operator, arguments)
+    dim = 1 if are_own and size > 0 else 0  # or no group would be left
 
     def fold(tensor: Batched | Tensor, role: Role) -> Tensor:
-        if role is not Role.PER_CHANNEL:
+        if role is not Role.PER_CHANNEL or not are_shared:
             return _stacked(tensor, size).movedim(0, dim).flatten(dim, dim + 1)
         if dim == 1:
             return _stacked(tensor, size).flatten()
@@ -101,7 +135,7 @@ def _in_groups(operator: Operator, size: int, arguments: Arguments) -> Any:
     def unfold(result: Any, role: Role) -> Any:
         if result is None:
             return None
-        if role is Role.PER_CHANNEL:
+        if role is Role.PER_CHANNEL and are_shared:
             return result if dim == 1 else result.expand(size, -1)
         if dim == 0:
             return result

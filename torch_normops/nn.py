@@ -9,36 +9,153 @@ from torch_normops import functional
 from torch_normops._activations import check_activation
 from torch_normops._dims import Dims
 
-__all__ = ["GroupNorm", "L2Normalize", "LogSoftmax", "Softmax"]
+__all__ = [
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "L2Normalize",
+    "LayerNorm",
+    "LogSoftmax",
+    "RMSNorm",
+    "Softmax",
+]
 
 
-class GroupNorm(torch.nn.GroupNorm):
-    """``torch.nn.GroupNorm``, with "silu", "gelu" or "gelu_tanh" fused in if asked.
+class _Activated(torch.nn.Module):
+    """Adds the keywords ``activation`` and ``negative_slope`` to the norm that is the next base."""
+
+    def __init__(
+        self, *args: Any, activation: str = "none", negative_slope: float = 0.01, **kwargs: Any
+    ) -> None:
+        check_activation(activation)
+        super().__init__(*args, **kwargs)
+        self.activation, self.negative_slope = activation, float(negative_slope)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"negative_slope": 0.01} | state)  # type: ignore[no-untyped-call]  # 0.1.0 had none
+
+    def extra_repr(self) -> str:
+        fused = "" if self.activation == "none" else f", activation={self.activation!r}"
+        slope = f", negative_slope={self.negative_slope}" if self.activation == "leaky_relu" else ""
+        return super().extra_repr() + fused + slope
+
+
+class GroupNorm(_Activated, torch.nn.GroupNorm):
+    """``torch.nn.GroupNorm``, with an activation fused in if asked.
 
     >>> GroupNorm(2, 4, activation="silu")(torch.randn(1, 4, 3)).shape
     torch.Size([1, 4, 3])
     """
 
-    def __init__(
-        self,
-        num_groups: int,
-        num_channels: int,
-        *args: Any,
-        activation: str = "none",
-        **kwargs: Any,
-    ) -> None:
-        check_activation(activation)
-        super().__init__(num_groups, num_channels, *args, **kwargs)
-        self.activation = activation
-
     def forward(self, input: Tensor) -> Tensor:
         return functional.group_norm(
-            input, self.num_groups, self.weight, self.bias, self.eps, activation=self.activation
+            input,
+            self.num_groups,
+            self.weight,
+            self.bias,
+            self.eps,
+            activation=self.activation,
+            negative_slope=self.negative_slope,
         )
 
+
+class _OverDims(_Activated):
+    """Adds ``dim`` and ``weight_offset`` too. A new weight and its offset add up to 1."""
+
+    weight: Tensor
+
+    def __init__(
+        self, *args: Any, dim: int | None = None, weight_offset: float = 0.0, **kwargs: Any
+    ) -> None:
+        self.dim, self.weight_offset = dim, weight_offset
+        super().__init__(*args, **kwargs)
+        if weight_offset != 0 and self.weight is None:
+            raise RuntimeError(f"weight_offset must be 0 without a weight, but got {weight_offset}")
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()  # type: ignore[misc]
+        if self.weight is not None:
+            torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
+
     def extra_repr(self) -> str:
-        fused = "" if self.activation == "none" else f", activation={self.activation!r}"
-        return super().extra_repr() + fused
+        dim = "" if self.dim is None else f", dim={self.dim}"
+        offset = f", weight_offset={self.weight_offset}" if self.weight_offset else ""
+        return super().extra_repr() + dim + offset
+
+
+class LayerNorm(_OverDims, torch.nn.LayerNorm):
+    """``torch.nn.LayerNorm``, with the keywords of ``functional.layer_norm``.
+
+    >>> LayerNorm(3, dim=1)(torch.randn(2, 3, 5, 5)).shape
+    torch.Size([2, 3, 5, 5])
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.layer_norm(
+            input,
+            self.normalized_shape,
+            self.weight,
+            self.bias,
+            self.eps,
+            dim=self.dim,
+            weight_offset=self.weight_offset,
+            activation=self.activation,
+            negative_slope=self.negative_slope,
+        )
+
+
+class RMSNorm(_OverDims, torch.nn.RMSNorm):
+    """``torch.nn.RMSNorm``, with the keywords of ``functional.layer_norm``.
+
+    >>> RMSNorm(2, weight_offset=1.0).weight.tolist()
+    [0.0, 0.0]
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(
+            x,
+            self.normalized_shape,
+            self.weight,
+            self.eps,
+            dim=self.dim,
+            weight_offset=self.weight_offset,
+            activation=self.activation,
+            negative_slope=self.negative_slope,
+        )
+
+
+class _InstanceNorm(_Activated, torch.nn.modules.instancenorm._InstanceNorm):
+    def _apply_instance_norm(self, input: Tensor) -> Tensor:
+        """PyTorch's ``forward`` checks the input, gives it a batch dim, and calls this."""
+        return functional.instance_norm(
+            input,
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
+            self.training or not self.track_running_stats,
+            self.momentum or 0.0,
+            self.eps,
+            activation=self.activation,
+            negative_slope=self.negative_slope,
+        )
+
+
+class InstanceNorm1d(_InstanceNorm, torch.nn.InstanceNorm1d):
+    """``torch.nn.InstanceNorm1d``, with an activation fused in if asked.
+
+    >>> InstanceNorm1d(1, activation="relu")(torch.tensor([[1.0, 3.0]]))
+    tensor([[0.0000, 1.0000]])
+    """
+
+
+class InstanceNorm2d(_InstanceNorm, torch.nn.InstanceNorm2d):
+    """``torch.nn.InstanceNorm2d``, with an activation fused in if asked."""
+
+
+class InstanceNorm3d(_InstanceNorm, torch.nn.InstanceNorm3d):
+    """``torch.nn.InstanceNorm3d``, with an activation fused in if asked."""
 
 
 class Softmax(torch.nn.Softmax):

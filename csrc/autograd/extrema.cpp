@@ -9,7 +9,7 @@
 namespace normops::autograd {
 namespace {
 
-using Shape = std::vector<c10::SymInt>;
+using SymSizes = std::vector<c10::SymInt>;
 
 // Views an input and its results so that they line up.
 class Reduction {
@@ -58,7 +58,7 @@ class Reduction {
   // The same for one end, in pointwise ops. They have derivatives, and vmap can batch them, DTensor
   // shard them and Inductor fuse them.
   Tensor select(const Tensor& grad, const Tensor& indices) const {
-    Shape reduced_shape(input_shape_.size(), 1);
+    SymSizes reduced_shape(input_shape_.size(), 1);
     for (const int64_t dim : dims_) {
       reduced_shape[dim] = input_shape_[dim];
     }
@@ -95,7 +95,7 @@ class Reduction {
   Tensor per_line(const Tensor& result) const { return result.reshape_symint({outer_, 1, inner_}); }
 
   Tensor from_lines(const Tensor& lines) const {
-    Shape permuted;
+    SymSizes permuted;
     DimOrder inverse(order_.size());
     for (const int64_t dim : order_) {
       inverse[dim] = static_cast<int64_t>(permuted.size());
@@ -118,7 +118,7 @@ class Reduction {
 
   bool nans_tie_;
   Dims dims_;
-  Shape input_shape_, kept_shape_;
+  SymSizes input_shape_, kept_shape_;
   // The input as lines, [outer, length, inner]: the reduced dims gathered at the first of them.
   // Adjacent ones stay where they are, so that the gradient comes out contiguous.
   DimOrder order_;
@@ -139,11 +139,11 @@ struct ExtremaFormula {
       {"NormopsIndexedExtremeBackward", "NormopsIndexedExtremaBackward"}};
   static constexpr const char* kName = kNames[kIndexed][kEnds - 1];
   static constexpr size_t kInputs = 1, kSavedInputs = kIndexed ? 0 : 1, kSavedOutputs = kEnds;
-  using Options = std::tuple<Shape, std::vector<int64_t>, bool>;
+  using Options = std::tuple<SymSizes, std::vector<int64_t>, bool>;
 
   static Tensors backward(const Tensors& grads,
                           const std::array<Tensor, kSavedInputs + kEnds>& saved,
-                          std::array<bool, 1> /*wanted*/, const Shape& input_shape,
+                          std::array<bool, 1> /*wanted*/, const SymSizes& input_shape,
                           const std::vector<int64_t>& dims, bool nans_tie) {
     const Reduction reduction(input_shape, dims, nans_tie);
     if (kIndexed && are_plain_constants(grads) && are_plain_constants(saved)) {

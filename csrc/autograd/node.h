@@ -166,6 +166,11 @@ bool has_tangent(const Inputs&... inputs) {
   return (torch::autograd::isFwGradDefined(inputs) || ...);
 }
 
+template <class... Inputs>
+bool is_differentiated(const Inputs&... inputs) {
+  return needs_grad(inputs...) || has_tangent(inputs...);
+}
+
 // Forward mode. All three pass an undefined tensor through.
 inline Tensor tangent_of(const Tensor& dual) { return dual.defined() ? dual._fw_grad(0) : dual; }
 

@@ -84,7 +84,7 @@ Tensor var_mean_backward(c10::DispatchKeySet keys, const Tensor& grad_spread,
                          const OptionalTensor& optional_grad_mean, const Tensor& input,
                          at::OptionalIntArrayRef dim, double correction, bool keepdim, bool root) {
   const Tensor grad_mean = optional_grad_mean.value_or(Tensor());
-  if (!needs_grad(grad_spread, grad_mean, input) && !has_tangent(grad_spread, grad_mean, input)) {
+  if (!is_differentiated(grad_spread, grad_mean, input)) {
     return run_below<ops::VarMeanBackward>(keys, grad_spread, optional_grad_mean, input, dim,
                                            correction, keepdim, root);
   }

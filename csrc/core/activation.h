@@ -5,9 +5,29 @@
 
 namespace normops {
 
-enum class Activation : uint8_t { None, Silu, Gelu, GeluTanh };
+enum class Activation : uint8_t { None, Relu, LeakyRelu, Silu, Gelu, GeluTanh };
 
-// Every activation is z * gate(z). The compiler drops `slope` where only `value` is used.
+// The first three are straight on both sides of zero, and share the code of this one.
+inline constexpr Activation kRamp = Activation::LeakyRelu;
+
+template <class S>
+struct Ramp {
+  S slope;       // up to zero
+  S zero_up_to;  // NaN but for ReLU, which gives 0 even where a slope of 0 would give NaN
+
+  static Ramp of(Activation activation, double negative_slope) {
+    return {static_cast<S>(activation == Activation::LeakyRelu ? negative_slope : 1),
+            activation == Activation::Relu ? S{} : S{NAN}};
+  }
+
+  // `value` times the slope at z.
+  template <class V>
+  NORMOPS_INLINE V pass(V value, V z) const {
+    return z <= zero_up_to ? V{} : (z > V{} ? value : value * slope);
+  }
+};
+
+// Every other activation is z * gate(z). The compiler drops `slope` where only `value` is used.
 template <class V>
 struct Gate {
   V value, slope;
@@ -86,9 +106,9 @@ NORMOPS_INLINE Gate<V> gate(V z) {
 }
 
 template <Activation kActivation, class V>
-NORMOPS_INLINE V activate(V z) {
-  if constexpr (kActivation == Activation::None) {
-    return z;
+NORMOPS_INLINE V activate(V z, [[maybe_unused]] Ramp<ScalarOf<V>> ramp) {
+  if constexpr (kActivation == kRamp) {
+    return ramp.pass(z, z);
   } else if constexpr (kActivation == Activation::Silu && kHasQuickSigmoid<V>) {
     return gate_quotient(z, reciprocal_sigmoid(z));
   } else {
@@ -104,9 +124,9 @@ NORMOPS_INLINE V activation_slope(V z) {
 
 // The gradient at the activation's input, given the one at its output.
 template <Activation kActivation, class V>
-NORMOPS_INLINE V activation_backward(V grad, [[maybe_unused]] V z) {
-  if constexpr (kActivation == Activation::None) {
-    return grad;
+NORMOPS_INLINE V activation_backward(V grad, V z, [[maybe_unused]] Ramp<ScalarOf<V>> ramp) {
+  if constexpr (kActivation == kRamp) {
+    return ramp.pass(grad, z);
   } else {
     return grad * activation_slope<kActivation>(z);
   }
@@ -117,7 +137,9 @@ template <class Body>
 void with_activation(Activation activation, const Body& body) {
   switch (activation) {
     case Activation::None:
-      return body(std::integral_constant<Activation, Activation::None>{});
+    case Activation::Relu:
+    case Activation::LeakyRelu:
+      return body(std::integral_constant<Activation, kRamp>{});
     case Activation::Silu:
       return body(std::integral_constant<Activation, Activation::Silu>{});
     case Activation::Gelu:

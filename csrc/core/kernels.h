@@ -9,10 +9,21 @@
 
 namespace normops {
 
-struct Norm {
-  Input<Role::PerChannel> weight, bias;
+// activation(standardized * (weight_offset + weight) + bias). An absent weight is 1.
+struct NormOptions {
   double eps;
-  Activation activation;
+  Activation activation = Activation::None;
+  double weight_offset = 0, negative_slope = 0;
+
+  template <class S>
+  Ramp<S> ramp() const {
+    return Ramp<S>::of(activation, negative_slope);
+  }
+};
+
+template <Role kRole>
+struct Norm : NormOptions {
+  Input<kRole> weight, bias;
 };
 
 // In the compute type. The last two are optional, and lose less: with a `scale`, the others are
@@ -24,17 +35,35 @@ struct Statistics {
 
 struct GroupNormArgs {
   Problem problem;  // without a result, only the statistics are computed
-  Norm norm;
+  Norm<Role::PerChannel> norm;
   Statistics<void> statistics;
   bool statistics_given = false;  // and so read instead of written
 };
 
 struct GroupNormBackwardArgs {
   Problem problem;
-  Norm norm;
+  Norm<Role::PerChannel> norm;
   Statistics<const void> statistics;
   Input<Role::PerLine> grad_mean, grad_variance;
   Output<Role::PerChannel> grad_weight, grad_bias;
+  bool statistics_given = false;  // to the forward pass, and so independent of the input
+};
+
+// LayerNorm, or RMSNorm if it is not centered. Lines are single strands, and the parameters are in
+// the source's type or in the compute type.
+struct LayerNormArgs {
+  Problem problem;  // without a result, only the statistics are computed
+  Norm<Role::PerPosition> norm;
+  bool is_centered;
+  Statistics<void> statistics{};
+};
+
+// The moments are taken again, while the source is on its way from memory in any case.
+struct LayerNormBackwardArgs {
+  Problem problem;
+  Norm<Role::PerPosition> norm;
+  bool is_centered;
+  Output<Role::PerPosition> grad_weight, grad_bias;
 };
 
 // One of the source and the result may be float32 while the other has 16 bits.
@@ -110,8 +139,9 @@ struct KernelTable {
   }
 };
 
-using Kernels = KernelTable<GroupNormArgs, GroupNormBackwardArgs, SoftmaxArgs, SoftmaxBackwardArgs,
-                            L2NormalizeArgs, ExtremaArgs, VarianceArgs, VarianceBackwardArgs,
-                            TruncatedNormalArgs>;
+using Kernels =
+    KernelTable<GroupNormArgs, GroupNormBackwardArgs, LayerNormArgs, LayerNormBackwardArgs,
+                SoftmaxArgs, SoftmaxBackwardArgs, L2NormalizeArgs, ExtremaArgs, VarianceArgs,
+                VarianceBackwardArgs, TruncatedNormalArgs>;
 
 }  // namespace normops

@@ -70,19 +70,23 @@ struct Strides {
 };
 
 enum class Role : uint8_t {
-  Full,        // an element for each of the geometry's
-  PerLine,     // one for each line
-  PerChannel,  // strand i has element i % channels, and a gradient sums over those strands
+  Full,         // an element for each of the geometry's
+  PerLine,      // one for each line
+  PerChannel,   // strand i has element i % channels, and a gradient sums over those strands
+  PerPosition,  // [samples, reduced], and a gradient sums over the strands of each sample
 };
 
 // `data` is null if the operand is absent, or the result is not wanted.
-template <Role kRole, class Void>
-struct Operand {
+template <class Void>
+struct Buffer {
   Void* data = nullptr;
   DType dtype = DType::Float32;
 
   NORMOPS_INLINE explicit operator bool() const { return data != nullptr; }
 };
+
+template <Role kRole, class Void>
+struct Operand : Buffer<Void> {};
 
 template <Role kRole>
 using Input = Operand<kRole, const void>;
@@ -92,10 +96,17 @@ using Output = Operand<kRole, void>;
 // The part that every reduction has. An op's arguments add the operands in other roles.
 struct Problem {
   Geometry geometry;
-  Strides strides;  // of the source. The other two are dense.
+  Strides strides;  // of the source. The other full operands are dense.
   Input<Role::Full> source, grad{};
   Output<Role::Full> result{};  // may be the source
   int64_t channels = 1;
+  int64_t samples = 1;  // even parts of `outer`
+  // For rows. With a `sum`, the source has no gaps, and source + addend is stored there and takes
+  // its place. Without, the addend is added to the result.
+  Input<Role::Full> addend{};
+  Output<Role::Full> sum{};
+
+  NORMOPS_INLINE int64_t sample_strands() const { return geometry.strands() / samples; }
 };
 
 }  // namespace normops

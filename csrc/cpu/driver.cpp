@@ -3,7 +3,7 @@
 #include <cstring>
 #include <utility>
 
-#include "cpu/channel_sums.h"
+#include "cpu/parameter_sums.h"
 #include "cpu/runtime.h"
 #include "cpu/tiling.h"
 
@@ -33,7 +33,10 @@ class Driver {
 
   void run() const {
     const int64_t strands = problem_.geometry.strands();
-    const ChannelSums<S> sums(problem_, needs_, plan_, stages_);
+    const ParameterSums<S> sums(
+        needs_, stages_,
+        needs_.sums_positions() ? problem_.samples * problem_.geometry.reduced : problem_.channels,
+        plan_.wave_strands < strands);
     for (int64_t first = 0; first < strands; first += plan_.wave_strands) {
       const Range wave{first, std::min(first + plan_.wave_strands, strands)};
       const Tiling tiling(problem_, plan_, wave);
@@ -43,7 +46,10 @@ class Driver {
         share_units(tiling);
       }
       if (needs_.sums_channels()) {
-        sums.add(wave, memory());
+        sums.add({memory(), plan_.bands, plan_.wave_strands, wave.size(), wave.begin == 0,
+                  wave.end == strands});
+      } else if (needs_.sums_positions()) {
+        sums.add({memory(), 1, 0, position_terms_});
       }
     }
   }
@@ -51,7 +57,8 @@ class Driver {
  private:
   // One thread takes a unit through all its stages, while it is in cache.
   void share_units(const Tiling& tiling) const {
-    share_out(workers_, tiling.units(), unit_elements_, [&](int worker, Range units) {
+    share_out(workers_, tiling.batches(), batch_elements_, [&](int worker, Range batches) {
+      const Range units = tiling.units_of(batches);
       for (int64_t index = units.begin; index < units.end; ++index) {
         const Unit unit = tiling.unit(index);
         if (plan_.tiles() == 1) {
@@ -74,12 +81,15 @@ class Driver {
     const auto each_tile = [&](const auto& stage) {
       const auto body = [&](int worker, Range items) {
         for (int64_t item = items.begin; item < items.end; ++item) {
-          const int64_t slot = item / plan_.tiles();
+          const int64_t batch = item / plan_.tiles();
           const int64_t index = item % plan_.tiles();
-          stage(placed(tiling, tiling.unit(slot), index, worker, slot), index, worker, slot);
+          const Range units = tiling.units_of({batch, batch + 1});
+          for (int64_t slot = units.begin; slot < units.end; ++slot) {
+            stage(placed(tiling, tiling.unit(slot), index, worker, slot), index, worker, slot);
+          }
         }
       };
-      share_out(workers_, tiling.units() * plan_.tiles(), tile_elements_, body);
+      share_out(workers_, tiling.batches() * plan_.tiles(), band_elements_, body);
     };
     if (needs_.folds) {
       each_tile([&](const auto&... where) { fold_part(where...); });
@@ -95,6 +105,7 @@ class Driver {
   }
 
   void run_single_tile(const Tile& tile, const Unit& unit, int worker) const {
+    store_sum(tile);
     const Tile loaded = needs_.writes || !plan_.joins ? load(tile, worker) : tile;
     Room room = room_of(worker);
     const Table found =
@@ -106,6 +117,7 @@ class Driver {
   }
 
   void fold_part(const Tile& tile, int64_t index, int worker, int64_t slot) const {
+    store_sum(tile);
     Room room = room_of(worker);
     const Table found = stages_.fold(plan_.joins ? joined(tile) : load(tile, worker), room);
     const Table all = states(slot);
@@ -133,6 +145,26 @@ class Driver {
     if (loaded.is_widened && problem_.result) {
       stages_.scatter(runs_of(tile, tile.result, loaded.result), problem_.result.dtype);
     }
+    if (problem_.addend && !problem_.sum) {
+      add_to(tile, problem_.result, problem_.result.data);
+    }
+  }
+
+  void store_sum(const Tile& tile) const {
+    if (problem_.sum) {
+      add_to(tile, problem_.sum, problem_.source.data);
+    }
+  }
+
+  // A tile of dense rows is one run, which is still in cache for the stage before or after this.
+  void add_to(const Tile& tile, Output<Role::Full> to, const void* other) const {
+    const int64_t offset =
+        (tile.first_strand * problem_.geometry.reduced + tile.first_step) * size_of(to.dtype);
+    const auto from = [&](const void* data) {
+      return static_cast<const std::byte*>(data) + offset;
+    };
+    stages_.add(static_cast<std::byte*>(to.data) + offset, from(other), from(problem_.addend.data),
+                tile.shape.elements(), to.dtype);
   }
 
   // The tile as the stages are to see it. The result of a transposed one overwrites its source.
@@ -190,6 +222,10 @@ class Driver {
       tile.memory = {static_cast<S*>(all.data) + band * plan_.wave_strands +
                          tile.first_strand % plan_.wave_strands,
                      all.pitch};
+    } else if (needs_.sums_positions()) {
+      const int64_t first = tiling.sums_of(unit) * problem_.geometry.reduced + tile.first_step;
+      tile.memory = {memory_.as<S>() + first, memory().pitch};
+      tile.opens_batch = tiling.opens_batch(unit);
     }
     return tile;
   }
@@ -214,7 +250,8 @@ class Driver {
   }
   Table states(int64_t slot) const { return {of_slot(slot, states_at_), states_pitch_}; }
   Table factors(int64_t slot) const { return {of_slot(slot, factors_at_), factors_pitch_}; }
-  Table memory() const { return {memory_.as<void>(), memory_pitch_}; }
+  // A lone sum of positions is in either field.
+  Table memory() const { return {memory_.as<void>(), memory_fields_ == 1 ? 0 : memory_pitch_}; }
 
   // Of a tile in the compute type.
   int64_t copy_bytes() const {
@@ -229,19 +266,22 @@ class Driver {
   const Stages& stages_;
   const Plan& plan_;
 
-  int64_t tile_elements_ = plan_.tile_strands * plan_.tile_length;
-  int64_t unit_elements_ = plan_.unit_strands * problem_.geometry.reduced;
-  int64_t units_ = plan_.units_in(plan_.wave_strands);
-  int workers_ = plan_.splits_units ? workers_for(units_ * plan_.tiles(), tile_elements_)
-                                    : workers_for(units_, unit_elements_);
-  int64_t slots_ = plan_.splits_units ? units_ : workers_;
+  int64_t band_elements_ = plan_.batch_units * plan_.tile_strands * plan_.tile_length;
+  int64_t batch_elements_ = plan_.batch_units * plan_.unit_strands * problem_.geometry.reduced;
+  int64_t batches_ = plan_.batches_in(plan_.wave_strands, problem_.samples);
+  int workers_ = plan_.splits_units ? workers_for(batches_ * plan_.tiles(), band_elements_)
+                                    : workers_for(batches_, batch_elements_);
+  int64_t slots_ = plan_.splits_units ? plan_.units_in(plan_.wave_strands) : workers_;
 
   // The scratch has a part for each worker, and one for each unit in progress.
   int64_t unit_lines_ = plan_.unit_strands / problem_.geometry.span;
   int64_t room_pitch_ = table_pitch(plan_.tile_strands);
   int64_t states_pitch_ = table_pitch(plan_.tiles() * unit_lines_);
   int64_t factors_pitch_ = table_pitch(unit_lines_);
-  int64_t memory_pitch_ = plan_.remembers ? table_pitch(plan_.bands * plan_.wave_strands) : 0;
+  int64_t position_terms_ = needs_.sums_positions() ? batches_ * problem_.geometry.reduced : 0;
+  int memory_fields_ = plan_.remembers ? needs_.state_fields : needs_.sum_count();
+  int64_t memory_pitch_ =
+      table_pitch(plan_.remembers ? plan_.bands * plan_.wave_strands : position_terms_);
   int64_t copy_bytes_ = copy_bytes();
   bool keeps_in_worker_ = plan_.keeping == Keeping::InTile ||
                           (plan_.keeping == Keeping::Nowhere && needs_.keeps_for_itself);
@@ -258,13 +298,17 @@ class Driver {
       per_slot_.take(plan_.keeping == Keeping::InUnit ? plan_.tiles() * copy_bytes_ : 0);
   Scratch scratch_{
       static_cast<size_t>(workers_ * per_worker_.bytes() + slots_ * per_slot_.bytes())};
-  Scratch memory_{needs_.state_fields * memory_pitch_ * sizeof(S)};
+  Scratch memory_{memory_fields_ * memory_pitch_ * sizeof(S)};
 };
 
 }  // namespace
 
+Plan plan_here(const Problem& problem, const Needs& needs) {
+  return plan_for(problem, needs, {thread_count(), cache_bytes()});
+}
+
 void drive(const Problem& problem, const Needs& needs, const Stages& stages) {
-  const Plan plan = plan_for(problem, needs, {thread_count(), cache_bytes()});
+  const Plan plan = plan_here(problem, needs);
   latest_plan = plan;
   if (needs.value_bytes == sizeof(float)) {
     Driver<float>(problem, needs, stages, plan).run();

@@ -6,6 +6,9 @@
 
 namespace normops::cpu {
 
+// With this machine's threads and cache.
+Plan plan_here(const Problem& problem, const Needs& needs);
+
 // All scratch is allocated before the first element is written.
 void drive(const Problem& problem, const Needs& needs, const Stages& stages);
 

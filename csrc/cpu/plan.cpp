@@ -1,6 +1,7 @@
 #include "cpu/plan.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "cpu/runtime.h"
 
@@ -30,6 +31,8 @@ constexpr int64_t kMostCachedElements = 1 << 20;
 constexpr int64_t kAlignment = 32;
 // A wave has about so many states in its memory.
 constexpr int64_t kWaveStates = 32768;
+// The order of a sum of positions cannot follow the threads, so it is cut for this many.
+constexpr int kNominalThreads = 8;
 
 // The size of even parts of up to `most`, which is a multiple of `unit` if the total is cut.
 int64_t even_part(int64_t total, int64_t most, int64_t unit) {
@@ -60,6 +63,12 @@ bool leaves_threads_idle(int64_t items, int64_t elements, const Machine& machine
   return elements > kElementsPerThread && 8 * (slots - items) > slots;
 }
 
+// Strands that are evenly spaced, and have the same parameters.
+int64_t block_of(const Problem& problem) {
+  const int64_t even = problem.strides.outer[0].size * problem.geometry.inner;
+  return problem.samples == 1 ? even : std::gcd(even, problem.sample_strands());
+}
+
 // A line with more than `most` strands is cut into pieces. Others share a unit of about `wanted`.
 void group_strands(Plan& plan, int64_t span, int64_t wanted, int64_t most) {
   if (span > most) {
@@ -77,7 +86,7 @@ void cut_rows(Plan& plan, const Problem& problem, const Needs& needs) {
   const int64_t growth = needs.is_exact && plan.regime == Regime::Rows ? kExactGrowth : 1;
   const int64_t longest = std::min(kMostRowVectors * needs.lanes, kTileElements) * growth;
   plan.tile_length = row_part(shape.reduced, longest);
-  plan.block_strands = problem.strides.outer[0].size;
+  plan.block_strands = block_of(problem);
   const bool is_cut = plan.tile_length < shape.reduced;
   const int64_t wanted =
       (plan.regime == Regime::Rows ? kTileElements * growth : kTransposedElements) /
@@ -112,7 +121,7 @@ void cut_columns(Plan& plan, const Problem& problem, const Needs& needs, const M
     group_strands(plan, shape.span, round_up(divide_up(shape.inner, across), kAlignment), most);
   } else {
     const int64_t wanted = kTileElements / (shape.reduced * shape.inner);
-    plan.block_strands = problem.strides.outer[0].size * shape.inner;
+    plan.block_strands = block_of(problem);
     plan.unit_strands = plan.tile_strands =
         shape.inner * std::clamp<int64_t>(bands == 1 ? wanted : 1, 1, most / shape.inner);
   }
@@ -138,6 +147,18 @@ bool can_join(const Plan& plan, const Problem& problem) {
   const bool are_adjacent = (shape.inner == 1 || shape.reduced == 1) &&
                             problem.strides.outer[0].stride == shape.reduced * shape.inner;
   return shape.span > 1 && are_adjacent && plan.bands == 1;
+}
+
+// A batch's sums take a 32nd of the room of its source, unless that would leave too few to share.
+int64_t batch_units_for(const Plan& plan, const Problem& problem, const Needs& needs) {
+  constexpr int64_t kLeastLines = 8;
+  if (!needs.sums_positions()) {
+    return 1;
+  }
+  const int64_t most = 32 * needs.sum_count() * needs.value_bytes / size_of(problem.source.dtype);
+  const int64_t share = problem.geometry.strands() * plan.bands / kNominalThreads;
+  return divide_up(std::clamp(share, kLeastLines, most),
+                   std::min(plan.unit_strands, plan.block_strands));
 }
 
 Keeping keeping_for(const Plan& plan, const Problem& problem, const Needs& needs,
@@ -175,15 +196,17 @@ bool should_stream(const Plan& plan, const Problem& problem, const Machine& mach
   constexpr int64_t kLeastRagged = 384;
   const Geometry& shape = problem.geometry;
   const int result_bytes = size_of(problem.result.dtype);
-  const int64_t bytes = shape.elements() * (size_of(problem.source.dtype) + result_bytes +
+  const int source_bytes = size_of(problem.source.dtype) * (problem.sum ? 3 : 1);
+  const int64_t bytes = shape.elements() * (source_bytes + result_bytes +
                                             (problem.grad ? size_of(problem.grad.dtype) : 0));
+  const bool is_read_again = plan.keeping == Keeping::InResult || (problem.addend && !problem.sum);
   const bool is_rows = plan.regime == Regime::Rows;
   const int64_t run = is_rows ? plan.tile_length : std::min(plan.tile_strands, shape.inner);
   const bool is_aligned =
       run % kAlignment == 0 && (is_rows ? shape.reduced : shape.inner) % kAlignment == 0;
-  return problem.result && problem.result.data != problem.source.data &&
-         plan.keeping != Keeping::InResult && !plan.transposes() && machine.cache_bytes > 0 &&
-         bytes > machine.cache_bytes / 5 * 3 && (is_aligned || run >= kLeastRagged);
+  return problem.result && problem.result.data != problem.source.data && !is_read_again &&
+         !plan.transposes() && machine.cache_bytes > 0 && bytes > machine.cache_bytes / 5 * 3 &&
+         (is_aligned || run >= kLeastRagged);
 }
 
 }  // namespace
@@ -193,12 +216,17 @@ int64_t Plan::units_in(int64_t strands) const {
   return strands / block * divide_up(block, unit_strands);
 }
 
+int64_t Plan::batches_in(int64_t strands, int64_t samples) const {
+  return samples * divide_up(units_in(strands / samples), batch_units);
+}
+
 Plan plan_for(const Problem& problem, const Needs& needs, const Machine& machine) {
   const Geometry& shape = problem.geometry;
   Plan plan{};
   plan.regime = regime_for(shape, needs);
   if (plan.regime == Regime::Columns) {
-    cut_columns(plan, problem, needs, machine);
+    cut_columns(plan, problem, needs,
+                needs.sums_positions() ? Machine{kNominalThreads, 0} : machine);
   } else if (plan.regime == Regime::NarrowColumns) {
     cut_narrow_columns(plan, shape);
   } else {
@@ -206,6 +234,7 @@ Plan plan_for(const Problem& problem, const Needs& needs, const Machine& machine
   }
   plan.pieces = divide_up(plan.unit_strands, plan.tile_strands);
   plan.bands = divide_up(shape.reduced, plan.tile_length);
+  plan.batch_units = batch_units_for(plan, problem, needs);
   plan.joins = needs.joins_strands && can_join(plan, problem);
 
   const bool has_parts = plan.tiles() > 1 || shape.span > 1;
@@ -216,7 +245,7 @@ Plan plan_for(const Problem& problem, const Needs& needs, const Machine& machine
     plan.wave_strands = std::min(plan.wave_strands, samples * problem.channels);
   }
   plan.splits_units =
-      plan.tiles() > 1 && leaves_threads_idle(plan.units_in(plan.wave_strands),
+      plan.tiles() > 1 && leaves_threads_idle(plan.batches_in(plan.wave_strands, problem.samples),
                                               plan.wave_strands * shape.reduced, machine);
   plan.keeping = keeping_for(plan, problem, needs, machine);
   plan.is_written_soon = problem.result && plan.unit_strands * shape.reduced <= kMostCachedElements;

@@ -27,10 +27,13 @@ struct Needs {
   bool keeps_parts = false;       // ...also where a strand in a tile is only part of a line
   bool remembers_parts = false;   // the write needs the states that the fold gave such parts
   bool may_stream = true;
-  // Sums over the strands of a channel, of the first fields that the write leaves in `memory`.
-  Output<Role::PerChannel> sums[2];
+  // The gradients of a bias and a weight in this role. The write leaves their terms in `memory`.
+  Buffer<void> sums[2];
+  Role summed = Role::PerChannel;
 
-  bool sums_channels() const { return sums[0] || sums[1]; }
+  int sum_count() const { return (sums[0] ? 1 : 0) + (sums[1] ? 1 : 0); }
+  bool sums_channels() const { return sum_count() > 0 && summed == Role::PerChannel; }
+  bool sums_positions() const { return sum_count() > 0 && summed == Role::PerPosition; }
 };
 
 struct Machine {
@@ -48,6 +51,9 @@ enum class Keeping : uint8_t {
 
 // A unit is some whole lines, and so can be finished alone. Its tiles are `pieces` ranges of its
 // strands, times `bands` ranges of their elements. A unit of several lines is a single piece.
+//
+// A batch is consecutive units of one sample, which add to the same sums of positions, and so are
+// taken in order. Without such sums it is one unit.
 struct Plan {
   Regime regime;
   Keeping keeping;
@@ -60,10 +66,12 @@ struct Plan {
   int64_t wave_strands;   // are finished at a time, which bounds the `memory`
   int64_t unit_strands, tile_strands, tile_length;
   int64_t pieces, bands;
+  int64_t batch_units;
 
   bool transposes() const { return regime == Regime::ShortRows || regime == Regime::NarrowColumns; }
   int64_t tiles() const { return pieces * bands; }
   int64_t units_in(int64_t strands) const;
+  int64_t batches_in(int64_t strands, int64_t samples) const;
 };
 
 Plan plan_for(const Problem& problem, const Needs& needs, const Machine& machine);

@@ -45,8 +45,10 @@ struct Tile {
   bool is_written_soon;  // after its fold, so that the result is worth fetching meanwhile
   bool has_kept;         // whether `kept` holds what the fold left there
   bool streams;
+  bool opens_batch;  // whether `memory` has no sums of positions yet
   View source, grad, result, kept;
-  Table memory;  // for the strands' states between the fold and the write, if the plan has one
+  // For the strands' states between the fold and the write, or for the batch's sums of positions.
+  Table memory;
 
   // As seen in a view.
   template <class T>
@@ -86,9 +88,10 @@ class Stages {
   // To the copy, and back.
   virtual void gather(const Transposition& runs, DType dtype) const = 0;
   virtual void scatter(const Transposition& runs, DType dtype) const = 0;
+  // Rounds each sum to the dtype. `to` may be one of the other two.
+  virtual void add(void* to, const void* a, const void* b, int64_t count, DType dtype) const = 0;
   // From the compute type.
-  virtual void store(Output<Role::PerChannel> to, int64_t first, int64_t count,
-                     const void* values) const = 0;
+  virtual void store(Buffer<void> to, int64_t first, int64_t count, const void* values) const = 0;
 
  protected:
   ~Stages() = default;

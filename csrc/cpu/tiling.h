@@ -10,6 +10,7 @@ namespace normops::cpu {
 struct Unit {
   int64_t first_strand, strands;
   int64_t first_line, lines;
+  int64_t index;
 };
 
 // The units of one wave.
@@ -21,16 +22,35 @@ class Tiling {
         first_(wave.begin),
         block_(std::min(plan.block_strands, wave.size())),
         block_units_(divide_up(block_, plan.unit_strands)),
-        units_(plan.units_in(wave.size())) {}
+        sample_units_(plan.units_in(wave.size() / problem.samples)),
+        sample_batches_(divide_up(sample_units_, plan.batch_units)) {}
 
-  int64_t units() const { return units_; }
+  int64_t units() const { return problem_.samples * sample_units_; }
+  int64_t batches() const { return problem_.samples * sample_batches_; }
+
+  Range units_of(Range batches) const {
+    const auto first_unit = [&](int64_t batch) {
+      return batch / sample_batches_ * sample_units_ + batch % sample_batches_ * plan_.batch_units;
+    };
+    return {first_unit(batches.begin), first_unit(batches.end)};
+  }
+
+  // The place of a unit's sums of positions, among [a sample's batches, samples].
+  int64_t sums_of(const Unit& unit) const {
+    return unit.index % sample_units_ / plan_.batch_units * problem_.samples +
+           unit.index / sample_units_;
+  }
+
+  bool opens_batch(const Unit& unit) const {
+    return unit.index % sample_units_ % plan_.batch_units == 0;
+  }
 
   Unit unit(int64_t index) const {
     const int64_t within = index % block_units_ * plan_.unit_strands;
     const int64_t first = first_ + index / block_units_ * block_ + within;
     const int64_t strands = std::min(plan_.unit_strands, block_ - within);
     const int64_t span = problem_.geometry.span;
-    return {first, strands, first / span, strands / span};
+    return {first, strands, first / span, strands / span, index};
   }
 
   // With the problem's own operands alone. Tiles are numbered in the order of memory.
@@ -64,7 +84,8 @@ class Tiling {
                             strides.reduced, size_of(operand.dtype)}
                      : View{};
     };
-    tile.source = view_of(problem_.source, problem_.strides);
+    tile.source =
+        problem_.sum ? view_of(problem_.sum, dense_) : view_of(problem_.source, problem_.strides);
     tile.grad = view_of(problem_.grad, dense_);
     tile.result = view_of(problem_.result, dense_);
     return tile;
@@ -74,7 +95,7 @@ class Tiling {
   const Problem& problem_;
   const Plan& plan_;
   Strides dense_ = Strides::dense(problem_.geometry);
-  int64_t first_, block_, block_units_, units_;
+  int64_t first_, block_, block_units_, sample_units_, sample_batches_;
 };
 
 // The same elements, with the adjacent strands of each line as one row.

@@ -161,6 +161,10 @@ struct Pack {
     return pack;
   }
 
+  static NORMOPS_KERNEL_CODE Pack load_anywhere(const Source<T>& source, int64_t index) {
+    return source.has_quads(index, kSize) ? load<true>(source, index) : load<false>(source, index);
+  }
+
   // The first `count` elements, one at a time.
   static NORMOPS_KERNEL_CODE Pack gather(const T* from, int count) {
     T elements[kSize];
@@ -187,6 +191,13 @@ struct Pack {
       elements[i] = narrow<T>(values[i]);
     }
     return reinterpret<Pack>(elements);
+  }
+
+  NORMOPS_KERNEL_CODE void widen_into(Compute<T> (&values)[kSize]) const {
+    NORMOPS_UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      values[i] = widen((*this)[i]);
+    }
   }
 
   // `i` must be a constant once loops are unrolled, or the pack leaves the registers.

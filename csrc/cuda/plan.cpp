@@ -181,7 +181,7 @@ RowPlan plan_rows(const Geometry& geometry, const Footprint& footprint, const Ca
   // A team that is no more than a warp would share its block with others.
   const int64_t team = std::max<int64_t>(
       team_for(packs_of(chunk_rows, geometry, footprint), 1, footprint), 2 * kWarp);
-  if (team > (footprint.runs_whole ? kMostRowThreads : kBlockThreads)) {
+  if (team > footprint.most_threads) {
     return plan_split_rows(geometry, footprint);
   }
   return row_plan(grid_of_clusters(geometry.outer, blocks, team), team, chunk_rows, geometry,

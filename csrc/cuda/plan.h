@@ -15,7 +15,7 @@ inline constexpr int kWarp = 32;
 inline constexpr int kMostRowThreads = 1024;
 inline constexpr int kBlockThreads = 256;  // wherever the row does not decide
 inline constexpr int kMostClusterBlocks = 8;
-inline constexpr int kLargestState = 40;      // bytes
+inline constexpr int kLargestState = 48;      // bytes
 inline constexpr int kLargestTileState = 32;  // of those that a tile's threads merge
 // What a block of rows has in shared memory: a state for each warp, then one for each block of its
 // cluster.
@@ -58,6 +58,7 @@ struct Footprint {
   int source_bytes;  // of an element
   int tile_bytes;    // of shared memory for an element, over all buffers
   int skew;          // elements from the last pack boundary to the start of the buffers
+  int most_threads;  // in a block of rows
   bool runs_whole;   // whether the op can fold and write a row in one launch
 };
 

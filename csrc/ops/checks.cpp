@@ -21,8 +21,8 @@ void Checks::dtype(const char* name, at::ScalarType dtype) const {
       dtype_name(dtype));
 }
 
-void Checks::eps(double eps) const {
-  TORCH_CHECK(!std::isnan(eps), prefix(), "eps must be a number, but got nan");
+void Checks::number(const char* name, double value) const {
+  TORCH_CHECK(!std::isnan(value), prefix(), name, " must be a number, but got nan");
 }
 
 void Checks::same_device(const char* name, const at::Tensor& tensor, const char* other_name,

@@ -26,7 +26,7 @@ class Checks {
   std::string prefix() const;
 
   void dtype(const char* name, at::ScalarType dtype) const;
-  void eps(double eps) const;
+  void number(const char* name, double value) const;  // that it is not NaN
   void same_device(const char* name, const at::Tensor& tensor, const char* other_name,
                    const at::Tensor& other) const;
   void shape(const char* name, const at::Tensor& tensor, c10::SymIntArrayRef expected) const;

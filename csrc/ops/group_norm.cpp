@@ -6,35 +6,6 @@
 namespace normops::ops {
 namespace {
 
-Activation check_activation(const Checks& check, std::string_view name) {
-  constexpr std::pair<std::string_view, Activation> kActivations[] = {
-      {"none", Activation::None},
-      {"silu", Activation::Silu},
-      {"gelu", Activation::Gelu},
-      {"gelu_tanh", Activation::GeluTanh}};
-  for (const auto& [known, activation] : kActivations) {
-    if (name == known) {
-      return activation;
-    }
-  }
-  TORCH_CHECK(false, check.prefix(),
-              "activation must be 'none', 'silu', 'gelu' or 'gelu_tanh', but got '", name, "'");
-}
-
-Tensor check_parameter(const Checks& check, const char* name, const OptionalTensor& parameter,
-                       const Tensor& input) {
-  if (!parameter.has_value() || !parameter->defined()) {
-    return {};
-  }
-  check.shape(name, *parameter, {input.sym_size(1)});
-  const at::ScalarType dtype = parameter->scalar_type();
-  TORCH_CHECK(dtype == input.scalar_type() || dtype == at::kFloat, check.prefix(), name,
-              " must have the input's dtype (", dtype_name(input.scalar_type()),
-              ") or float32, but got ", dtype_name(dtype));
-  check.same_device(name, *parameter, "input", input);
-  return *parameter;
-}
-
 Tensor contiguous_if_defined(const Tensor& tensor) {
   return tensor.defined() ? tensor.contiguous() : tensor;
 }
@@ -54,8 +25,12 @@ Problem problem_of(const GroupNormCall& call, const Tensor& grad, const Tensor& 
   const Strides strides = input.is_non_overlapping_and_dense()
                               ? Strides::dense(geometry)
                               : Strides{{{channels, pixels}, {samples, input.stride(0)}}, 1};
-  return {geometry, strides, to_read<Role::Full>(input), to_read<Role::Full>(grad),
-          written,  channels};
+  return {geometry,
+          strides,
+          to_read<Role::Full>(input),
+          to_read<Role::Full>(grad),
+          written,
+          call.is_per_sample ? samples * channels : channels};
 }
 
 // Keeps the parameters' buffers alive.
@@ -65,9 +40,8 @@ struct ContiguousParameters {
   explicit ContiguousParameters(const GroupNormCall& call)
       : weight(contiguous_if_defined(call.weight)), bias(contiguous_if_defined(call.bias)) {}
 
-  Norm norm(const GroupNormCall& call) const {
-    return {to_read<Role::PerChannel>(weight), to_read<Role::PerChannel>(bias), call.eps,
-            call.activation};
+  Norm<Role::PerChannel> norm(const GroupNormCall& call) const {
+    return {call.options, to_read<Role::PerChannel>(weight), to_read<Role::PerChannel>(bias)};
   }
 };
 
@@ -91,11 +65,24 @@ Tensor writable_for(const Tensor& output, const Tensor& input) {
   return output.new_empty_strided(output.sizes(), strides);
 }
 
+Tensor normalized(GroupNormCall call, at::ScalarType dtype, const GroupStatistics& statistics) {
+  const Tensor input = call.input;
+  Tensor output = allocate_like(input, dtype);
+  if (!input.is_meta() && input.numel() > 0) {
+    const Tensor target = writable_for(output, input);
+    call.input = has_only_gaps_between_samples(input) ? input : laid_out_like(input, target);
+    launch_group_norm(call, target, statistics);
+    if (!target.is_same(output)) {
+      output.copy_(target);
+    }
+  }
+  return output;
+}
+
 }  // namespace
 
 GroupNormCall GroupNormCall::checked(const Checks& check, const Tensor& input, int64_t num_groups,
-                                     const OptionalTensor& weight, const OptionalTensor& bias,
-                                     double eps, std::string_view activation) {
+                                     const NormArguments& given) {
   check.dtype("input", input.scalar_type());
   TORCH_CHECK(input.dim() >= 2, check.prefix(), "input must have shape [N, C, *], but got ",
               input.sym_sizes());
@@ -103,13 +90,14 @@ GroupNormCall GroupNormCall::checked(const Checks& check, const Tensor& input, i
       num_groups > 0 && (input.sym_size(1) % num_groups).sym_eq(0).expect_true(__FILE__, __LINE__),
       check.prefix(), "num_groups must be positive and divide the ", input.sym_size(1),
       " channels of the input, but got ", num_groups);
-  check.eps(eps);
-  return {input,
-          check_parameter(check, "weight", weight, input),
-          check_parameter(check, "bias", bias, input),
-          num_groups,
-          eps,
-          check_activation(check, activation)};
+  const auto per_sample = [&] { return Shape{input.sym_size(0), input.sym_size(1)}; };
+  return {NormCall::checked(check, input, given, {input.sym_size(1)}, per_sample), num_groups};
+}
+
+void GroupNormCall::check_statistic(const Checks& check, const char* name,
+                                    const Tensor& statistic) const {
+  check.companion(name, statistic, statistics_shape(), compute_dtype(input.scalar_type()), "input",
+                  input);
 }
 
 GroupStatistics GroupStatistics::allocate_for(const GroupNormCall& call) {
@@ -133,32 +121,44 @@ bool has_group_layout(const Tensor& tensor) {
 
 void launch_group_norm(const GroupNormCall& call, const Tensor& output,
                        const GroupStatistics& statistics) {
-  constexpr auto kPerLine = to_write<Role::PerLine>;
+  // Given statistics are only read, and so must not be taken out of copy-on-write.
+  const auto per_line = [&](const Tensor& statistic) {
+    const auto read = to_read<Role::PerLine>(statistic);
+    return statistics.given ? Output<Role::PerLine>{const_cast<void*>(read.data), read.dtype}
+                            : to_write<Role::PerLine>(statistic);
+  };
   launch(call.input, GroupNormArgs{problem_of(call, {}, output),
                                    ContiguousParameters(call).norm(call),
-                                   {kPerLine(statistics.mean), kPerLine(statistics.variance),
-                                    kPerLine(statistics.scale), kPerLine(statistics.offset)},
+                                   {per_line(statistics.mean), per_line(statistics.variance),
+                                    per_line(statistics.scale), per_line(statistics.offset)},
                                    statistics.given});
 }
 
 template <bool kWidens>
 ThreeTensors GroupNormOp<kWidens>::run(const Tensor& input, int64_t num_groups,
                                        const OptionalTensor& weight, const OptionalTensor& bias,
-                                       double eps, std::string_view activation) {
-  GroupNormCall call =
-      GroupNormCall::checked(Checks(kName), input, num_groups, weight, bias, eps, activation);
+                                       double eps, std::string_view activation,
+                                       double weight_offset, double negative_slope) {
+  const auto call =
+      GroupNormCall::checked(Checks(kName), input, num_groups,
+                             {weight, bias, eps, activation, weight_offset, negative_slope});
   const at::ScalarType dtype = input.scalar_type();
-  const Tensor output = allocate_like(input, kWidens ? compute_dtype(dtype) : dtype);
   const GroupStatistics statistics = GroupStatistics::allocate_for(call);
-  if (!input.is_meta() && input.numel() > 0) {
-    const Tensor target = writable_for(output, input);
-    call.input = has_only_gaps_between_samples(input) ? input : laid_out_like(input, target);
-    launch_group_norm(call, target, statistics);
-    if (!target.is_same(output)) {
-      output.copy_(target);
-    }
-  }
-  return {output, statistics.mean, statistics.variance};
+  return {normalized(call, kWidens ? compute_dtype(dtype) : dtype, statistics), statistics.mean,
+          statistics.variance};
+}
+
+Tensor ApplyGroupNorm::run(const Tensor& input, int64_t num_groups, const Tensor& mean,
+                           const Tensor& variance, const OptionalTensor& weight,
+                           const OptionalTensor& bias, double eps, std::string_view activation,
+                           double weight_offset, double negative_slope) {
+  const Checks check(kName);
+  const auto call = GroupNormCall::checked(
+      check, input, num_groups, {weight, bias, eps, activation, weight_offset, negative_slope});
+  call.check_statistic(check, "mean", mean);
+  call.check_statistic(check, "variance", variance);
+  return normalized(call, input.scalar_type(),
+                    {mean.contiguous(), variance.contiguous(), {}, {}, /*given=*/true});
 }
 
 void GroupNormBackward::Incoming::check(const Checks& check, const GroupNormCall& call) const {
@@ -167,16 +167,13 @@ void GroupNormBackward::Incoming::check(const Checks& check, const GroupNormCall
   const bool is_wide = grad_output.defined() && grad_output.scalar_type() == wide;
   check.companion("grad_output", grad_output, input.sym_sizes(),
                   is_wide ? wide : input.scalar_type(), "input", input);
-  const auto check_statistic = [&](const char* name, const Tensor& statistic) {
-    check.companion(name, statistic, call.statistics_shape(), wide, "input", input);
-  };
-  check_statistic("mean", mean);
-  check_statistic("variance", variance);
+  call.check_statistic(check, "mean", mean);
+  call.check_statistic(check, "variance", variance);
   if (grad_mean.defined()) {
-    check_statistic("grad_mean", grad_mean);
+    call.check_statistic(check, "grad_mean", grad_mean);
   }
   if (grad_variance.defined()) {
-    check_statistic("grad_variance", grad_variance);
+    call.check_statistic(check, "grad_variance", grad_variance);
   }
 }
 
@@ -185,24 +182,18 @@ ThreeTensors GroupNormBackward::run(const Tensor& grad_output, const OptionalTen
                                     const Tensor& variance, const Tensor& input, int64_t num_groups,
                                     const OptionalTensor& weight, const OptionalTensor& bias,
                                     double eps, std::string_view activation,
-                                    std::array<bool, 3> output_mask) {
+                                    std::array<bool, 3> output_mask, double weight_offset,
+                                    double negative_slope, bool statistics_given) {
   const Checks check(kName);
-  GroupNormCall call =
-      GroupNormCall::checked(check, input, num_groups, weight, bias, eps, activation);
+  GroupNormCall call = GroupNormCall::checked(
+      check, input, num_groups, {weight, bias, eps, activation, weight_offset, negative_slope});
   const Incoming incoming{grad_output, grad_mean.value_or(Tensor()),
                           grad_variance.value_or(Tensor()), mean, variance};
   incoming.check(check, call);
 
-  const auto parameter_grad = [&](const Tensor& parameter, bool wanted) {
-    if (!wanted || !parameter.defined()) {
-      return Tensor();
-    }
-    const Tensor grad = allocate(parameter.sym_sizes(), parameter.scalar_type(), parameter);
-    return !input.is_meta() && input.numel() == 0 ? grad.zero_() : grad;
-  };
   const Tensor grad_input = output_mask[0] ? allocate_like(input, input.scalar_type()) : Tensor();
-  const Tensor grad_weight = parameter_grad(call.weight, output_mask[1]);
-  const Tensor grad_bias = parameter_grad(call.bias, output_mask[2]);
+  const Tensor grad_weight = call.allocate_gradient(call.weight, output_mask[1]);
+  const Tensor grad_bias = call.allocate_gradient(call.bias, output_mask[2]);
   if (input.is_meta() || input.numel() == 0) {
     return {grad_input, grad_weight, grad_bias};
   }
@@ -219,7 +210,8 @@ ThreeTensors GroupNormBackward::run(const Tensor& grad_output, const OptionalTen
                                kPerLine(contiguous_if_defined(incoming.grad_mean)),
                                kPerLine(contiguous_if_defined(incoming.grad_variance)),
                                to_write<Role::PerChannel>(grad_weight),
-                               to_write<Role::PerChannel>(grad_bias)});
+                               to_write<Role::PerChannel>(grad_bias),
+                               statistics_given});
   if (!target.is_same(grad_input)) {
     grad_input.copy_(target);
   }
@@ -229,6 +221,7 @@ ThreeTensors GroupNormBackward::run(const Tensor& grad_output, const OptionalTen
 TORCH_LIBRARY_FRAGMENT(normops, library) {
   define<GroupNorm>(library);
   define<WidenedGroupNorm>(library);
+  define<ApplyGroupNorm>(library);
   define<GroupNormBackward>(library);
 }
 

@@ -1,25 +1,18 @@
 #pragma once
 
-#include "core/activation.h"
-#include "ops/checks.h"
-#include "ops/operator.h"
+#include "ops/norm.h"
 
 namespace normops::ops {
 
-using ThreeTensors = std::tuple<Tensor, Tensor, Tensor>;
-
-// The arguments that all the GroupNorm operators share, checked.
-struct GroupNormCall {
-  Tensor input, weight, bias;  // absent parameters are undefined
+struct GroupNormCall : NormCall {
   int64_t groups;
-  double eps;
-  Activation activation;
 
   static GroupNormCall checked(const Checks& check, const Tensor& input, int64_t num_groups,
-                               const OptionalTensor& weight, const OptionalTensor& bias, double eps,
-                               std::string_view activation);
+                               const NormArguments& given);
 
   std::array<c10::SymInt, 2> statistics_shape() const { return {input.sym_size(0), groups}; }
+  // Of a mean or a variance, or of the gradient of one.
+  void check_statistic(const Checks& check, const char* name, const Tensor& statistic) const;
 };
 
 struct GroupStatistics {
@@ -54,18 +47,16 @@ inline bool has_only_gaps_between_samples(const Tensor& tensor) {
 void launch_group_norm(const GroupNormCall& call, const Tensor& output,
                        const GroupStatistics& statistics);
 
-#define NORMOPS_GROUP_NORM_OPTIONS \
-  "int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, str activation='none'"
-
 // The second form is for autocast: its output is float32 also for a 16-bit input.
 template <bool kWidens>
 struct GroupNormOp {
   static constexpr const char* kName = kWidens ? "_widened_group_norm" : "group_norm";
-  static constexpr const char* kSchema = "(Tensor input, " NORMOPS_GROUP_NORM_OPTIONS
-                                         ") -> (Tensor output, Tensor mean, Tensor variance)";
+  static constexpr const char* kSchema = "(Tensor input, int num_groups, " NORMOPS_NORM_OPTIONS
+                                         " -> (Tensor output, Tensor mean, Tensor variance)";
 
   static ThreeTensors run(const Tensor& input, int64_t num_groups, const OptionalTensor& weight,
-                          const OptionalTensor& bias, double eps, std::string_view activation);
+                          const OptionalTensor& bias, double eps, std::string_view activation,
+                          double weight_offset, double negative_slope);
 };
 
 using GroupNorm = GroupNormOp<false>;
@@ -73,25 +64,36 @@ using WidenedGroupNorm = GroupNormOp<true>;
 
 struct GroupNormInPlace {
   static constexpr const char* kName = "group_norm_";
-  static constexpr const char* kSchema =
-      "(Tensor(a!) input, " NORMOPS_GROUP_NORM_OPTIONS ") -> (Tensor mean, Tensor variance)";
+  static constexpr const char* kSchema = "(Tensor(a!) input, int num_groups, " NORMOPS_NORM_OPTIONS
+                                         " -> (Tensor mean, Tensor variance)";
 
-  static std::tuple<Tensor, Tensor> run(Tensor& input, int64_t num_groups,
-                                        const OptionalTensor& weight, const OptionalTensor& bias,
-                                        double eps, std::string_view activation);
+  static TwoTensors run(Tensor& input, int64_t num_groups, const OptionalTensor& weight,
+                        const OptionalTensor& bias, double eps, std::string_view activation,
+                        double weight_offset, double negative_slope);
 };
 
-#undef NORMOPS_GROUP_NORM_OPTIONS
+// With statistics that are given, such as running ones.
+struct ApplyGroupNorm {
+  static constexpr const char* kName = "apply_group_norm";
+  static constexpr const char* kSchema =
+      "(Tensor input, int num_groups, Tensor mean, Tensor variance, " NORMOPS_NORM_OPTIONS
+      " -> Tensor";
+
+  static Tensor run(const Tensor& input, int64_t num_groups, const Tensor& mean,
+                    const Tensor& variance, const OptionalTensor& weight,
+                    const OptionalTensor& bias, double eps, std::string_view activation,
+                    double weight_offset, double negative_slope);
+};
 
 struct GroupNormBackward {
   static constexpr const char* kName = "_group_norm_backward";
   static constexpr const char* kSchema =
       "(Tensor grad_output, Tensor? grad_mean, Tensor? grad_variance, Tensor mean, "
       "Tensor variance, Tensor input, int num_groups, Tensor? weight, Tensor? bias, float eps, "
-      "str activation, bool[3] output_mask) -> "
-      "(Tensor grad_input, Tensor grad_weight, Tensor grad_bias)";
+      "str activation, bool[3] output_mask, float weight_offset=0.0, float negative_slope=0.01, "
+      "bool statistics_given=False) -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)";
 
-  // The incoming gradients, and the statistics that the forward pass returned.
+  // The incoming gradients, and the statistics of the forward pass.
   struct Incoming {
     Tensor grad_output;               // in the dtype of either form's output
     Tensor grad_mean, grad_variance;  // may be undefined
@@ -105,7 +107,8 @@ struct GroupNormBackward {
                           const OptionalTensor& grad_variance, const Tensor& mean,
                           const Tensor& variance, const Tensor& input, int64_t num_groups,
                           const OptionalTensor& weight, const OptionalTensor& bias, double eps,
-                          std::string_view activation, std::array<bool, 3> output_mask);
+                          std::string_view activation, std::array<bool, 3> output_mask,
+                          double weight_offset, double negative_slope, bool statistics_given);
 };
 
 }  // namespace normops::ops

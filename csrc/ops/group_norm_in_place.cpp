@@ -70,15 +70,14 @@ void check_no_overlap(const Checks& check, const GroupNormCall& call) {
 // The same call on part of its input. `groups` is how many the part has along dim 1.
 GroupNormCall narrowed(const GroupNormCall& call, int64_t dim, int64_t start, int64_t length,
                        int64_t groups) {
+  const int64_t parameter_dim = call.is_per_sample ? dim : dim - 1;
   const auto part_of = [&](const Tensor& parameter) {
-    return dim == 1 && parameter.defined() ? parameter.narrow(0, start, length) : parameter;
+    const bool is_cut = parameter.defined() && parameter_dim >= 0 && dim <= 1;
+    return is_cut ? parameter.narrow(parameter_dim, start, length) : parameter;
   };
-  return {call.input.narrow(dim, start, length),
-          part_of(call.weight),
-          part_of(call.bias),
-          groups,
-          call.eps,
-          call.activation};
+  return {{call.input.narrow(dim, start, length), part_of(call.weight), part_of(call.bias),
+           call.options, call.is_per_sample},
+          groups};
 }
 
 // Whether a kernel takes each sample as it lies. Small contiguous ones are quicker copied together,
@@ -186,12 +185,14 @@ class Piecewise {
 // Functionalization knows ATen's in-place ops only, so it is given one of those.
 std::tuple<Tensor, Tensor> functionalized(Tensor& input, int64_t num_groups,
                                           const OptionalTensor& weight, const OptionalTensor& bias,
-                                          double eps, std::string_view activation) {
+                                          double eps, std::string_view activation,
+                                          double weight_offset, double negative_slope) {
   const Checks check(GroupNormInPlace::kName);
-  check_no_overlap(check,
-                   GroupNormCall::checked(check, input, num_groups, weight, bias, eps, activation));
-  auto [output, mean, variance] =
-      handle<GroupNorm>().call(input, num_groups, weight, bias, eps, activation);
+  check_no_overlap(check, GroupNormCall::checked(
+                              check, input, num_groups,
+                              {weight, bias, eps, activation, weight_offset, negative_slope}));
+  auto [output, mean, variance] = handle<GroupNorm>().call(
+      input, num_groups, weight, bias, eps, activation, weight_offset, negative_slope);
   input.copy_(output);
   return {std::move(mean), std::move(variance)};
 }
@@ -201,10 +202,11 @@ std::tuple<Tensor, Tensor> functionalized(Tensor& input, int64_t num_groups,
 std::tuple<Tensor, Tensor> GroupNormInPlace::run(Tensor& input, int64_t num_groups,
                                                  const OptionalTensor& weight,
                                                  const OptionalTensor& bias, double eps,
-                                                 std::string_view activation) {
+                                                 std::string_view activation, double weight_offset,
+                                                 double negative_slope) {
   const Checks check(kName);
-  GroupNormCall call =
-      GroupNormCall::checked(check, input, num_groups, weight, bias, eps, activation);
+  GroupNormCall call = GroupNormCall::checked(
+      check, input, num_groups, {weight, bias, eps, activation, weight_offset, negative_slope});
   check_no_overlap(check, call);
   const GroupStatistics statistics = GroupStatistics::allocate_for(call);
   if (!input.is_meta() && input.numel() > 0) {

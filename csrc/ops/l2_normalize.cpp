@@ -9,7 +9,7 @@ namespace {
 Dims check_forward(const Checks& check, const Tensor& input, at::OptionalIntArrayRef dim,
                    double eps) {
   check.dtype("input", input.scalar_type());
-  check.eps(eps);
+  check.number("eps", eps);
   return check.dims("dim", dim, input.dim());
 }
 

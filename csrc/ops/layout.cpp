@@ -95,17 +95,6 @@ DimOrder reduced_last(int64_t rank, const Dims& reduced) {
   return order;
 }
 
-// A dense tensor of the same shape and dtype. Dims missing from `order` must have size 1.
-Tensor allocate_in_order(const Tensor& like, const DimOrder& order) {
-  c10::SmallVector<int64_t, 6> strides(like.dim(), 1);
-  int64_t stride = 1;
-  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
-    strides[*dim] = stride;
-    stride *= like.size(*dim);
-  }
-  return at::empty_strided(like.sizes(), strides, like.options());
-}
-
 // With no full-size result to match, any order will do. The logical one spares reordering the
 // results, and has a place for expanded dims. Kept dims that a gap parts from the innermost ones
 // can be taken as outer dims.
@@ -132,43 +121,6 @@ DimOrder without(DimOrder order, const Dims& dims) {
       std::remove_if(order.begin(), order.end(), [&](int64_t dim) { return contains(dims, dim); }),
       order.end());
   return order;
-}
-
-// As run_map. `launch` is also given the dense tensor that it writes.
-Tensor map_into(const Tensor& source, const Tensor& grad, const Dims& dims,
-                at::ScalarType result_dtype,
-                c10::function_ref<void(const Problem&, const Tensor&)> launch) {
-  Tensor result = allocate_like(source, result_dtype);
-  if (result.is_meta() || result.numel() == 0) {
-    return result;
-  }
-  Tensor target = result;
-  DimOrder order = memory_order(target);
-  Tensor readable = source;
-  std::optional<Problem> problem = problem_of(readable, order, dims, Spans::Yes);
-  if (!source.is_non_overlapping_and_dense()) {
-    // In its own order, a sample has the bits that it would have alone.
-    const auto own = problem_of(source, memory_order(source), dims, Spans::Yes);
-    if (own.has_value() &&
-        (!problem.has_value() || problem->geometry.inner != own->geometry.inner)) {
-      problem = own;
-      target = allocate_in_order(result, memory_order(source));
-    }
-  }
-  if (!problem.has_value()) {
-    if (!problem_of(target, order, dims, Spans::Yes).has_value()) {
-      order = reduced_last(result.dim(), dims);
-      target = allocate_in_order(result, order);
-    }
-    readable = laid_out_like(source, target);
-    problem = problem_of(readable, order, dims, Spans::Yes);
-  }
-  TORCH_INTERNAL_ASSERT(problem.has_value());
-  const Tensor dense_grad = laid_out_like(grad, target);
-  problem->grad = to_read<Role::Full>(dense_grad);
-  problem->result = to_write<Role::Full>(target);
-  launch(*problem, target);
-  return target.is_same(result) ? result : result.copy_(target);
 }
 
 }  // namespace
@@ -216,18 +168,70 @@ Tensor allocate_like(const Tensor& input, at::ScalarType dtype) {
                                   input.options().dtype(dtype));
 }
 
-Tensor laid_out_like(const Tensor& tensor, const Tensor& dense) {
-  for (int64_t dim = 0; tensor.defined() && dim < tensor.dim(); ++dim) {
-    if (tensor.size(dim) != 1 && tensor.stride(dim) != dense.stride(dim)) {
-      return allocate_like(dense, tensor.scalar_type()).copy_(tensor);
+Tensor allocate_in_order(const Tensor& like, const DimOrder& order) {
+  c10::SmallVector<int64_t, 6> strides(like.dim(), 1);
+  int64_t stride = 1;
+  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
+    strides[*dim] = stride;
+    stride *= like.size(*dim);
+  }
+  return at::empty_strided(like.sizes(), strides, like.options());
+}
+
+bool has_same_strides(const Tensor& tensor, const Tensor& other) {
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.size(dim) != 1 && tensor.stride(dim) != other.stride(dim)) {
+      return false;
     }
   }
-  return tensor;
+  return true;
+}
+
+Tensor laid_out_like(const Tensor& tensor, const Tensor& dense) {
+  return !tensor.defined() || has_same_strides(tensor, dense)
+             ? tensor
+             : allocate_like(dense, tensor.scalar_type()).copy_(tensor);
+}
+
+Tensor map_into(const Tensor& source, const Tensor& grad, const Dims& dims, Spans spans,
+                at::ScalarType result_dtype,
+                c10::function_ref<void(const Problem&, const Tensor&)> launch) {
+  Tensor result = allocate_like(source, result_dtype);
+  if (result.is_meta() || result.numel() == 0) {
+    return result;
+  }
+  Tensor target = result;
+  DimOrder order = memory_order(target);
+  Tensor readable = source;
+  std::optional<Problem> problem = problem_of(readable, order, dims, spans);
+  if (!source.is_non_overlapping_and_dense()) {
+    // In its own order, a sample has the bits that it would have alone.
+    const auto own = problem_of(source, memory_order(source), dims, spans);
+    if (own.has_value() &&
+        (!problem.has_value() || problem->geometry.inner != own->geometry.inner)) {
+      problem = own;
+      target = allocate_in_order(result, memory_order(source));
+    }
+  }
+  if (!problem.has_value()) {
+    if (!problem_of(target, order, dims, spans).has_value()) {
+      order = reduced_last(result.dim(), dims);
+      target = allocate_in_order(result, order);
+    }
+    readable = laid_out_like(source, target);
+    problem = problem_of(readable, order, dims, spans);
+  }
+  TORCH_INTERNAL_ASSERT(problem.has_value());
+  const Tensor dense_grad = laid_out_like(grad, target);
+  problem->grad = to_read<Role::Full>(dense_grad);
+  problem->result = to_write<Role::Full>(target);
+  launch(*problem, target);
+  return target.is_same(result) ? result : result.copy_(target);
 }
 
 Tensor run_map(const Tensor& source, const Tensor& grad, const Dims& dims,
                at::ScalarType result_dtype, c10::function_ref<void(const Problem&)> launch) {
-  return map_into(source, grad, dims, result_dtype,
+  return map_into(source, grad, dims, Spans::Yes, result_dtype,
                   [&](const Problem& problem, const Tensor& /*target*/) { launch(problem); });
 }
 
@@ -247,7 +251,7 @@ Tensor run_map_with_lines(const Tensor& source, const Dims& dims, at::TensorList
     }
     launch(problem, read);
   };
-  return map_into(source, {}, dims, source.scalar_type(), launch_into);
+  return map_into(source, {}, dims, Spans::Yes, source.scalar_type(), launch_into);
 }
 
 Shape reduced_shape(const Tensor& input, const Dims& dims, bool keepdim) {

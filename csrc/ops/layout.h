@@ -22,12 +22,26 @@ at::Tensor allocate(c10::SymIntArrayRef sizes, at::ScalarType dtype, const at::T
 // A full-size result: with the input's strides if that is dense, and contiguous otherwise.
 at::Tensor allocate_like(const at::Tensor& input, at::ScalarType dtype);
 
+// A dense tensor of the same shape and dtype. Dims missing from `order` must have size 1.
+at::Tensor allocate_in_order(const at::Tensor& like, const DimOrder& order);
+
+bool has_same_strides(const at::Tensor& tensor, const at::Tensor& other);
+
 // `tensor` itself if its elements lie in memory as those of `dense` do, or else a copy that does.
 at::Tensor laid_out_like(const at::Tensor& tensor, const at::Tensor& dense);
+
+// Whether a kernel takes lines that are several strands.
+enum class Spans : uint8_t { No, Yes };
 
 // Allocates the full-size result of an op that reduces over `dims`, and has `launch` fill it.
 at::Tensor run_map(const at::Tensor& source, const at::Tensor& grad, const Dims& dims,
                    at::ScalarType result_dtype, c10::function_ref<void(const Problem&)> launch);
+
+// The same for an op with other operands to lay out. `launch` is also given the dense tensor that
+// it writes.
+at::Tensor map_into(const at::Tensor& source, const at::Tensor& grad, const Dims& dims, Spans spans,
+                    at::ScalarType result_dtype,
+                    c10::function_ref<void(const Problem&, const at::Tensor&)> launch);
 
 // The same for an op that reads a value for each line in place of a full gradient. `launch` is
 // given those in the compute type, and in the order of the problem's lines. Undefined ones stay so.
@@ -36,9 +50,6 @@ at::Tensor run_map_with_lines(const at::Tensor& source, const Dims& dims, at::Te
 
 // Of a result with an element for each line.
 Shape reduced_shape(const at::Tensor& input, const Dims& dims, bool keepdim);
-
-// Whether a kernel takes lines that are several strands.
-enum class Spans : uint8_t { No, Yes };
 
 // A copy in which the kept dims come first in memory, and then the reduced ones.
 at::Tensor with_reduced_last(const at::Tensor& input, const Dims& dims);

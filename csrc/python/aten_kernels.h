@@ -103,7 +103,8 @@ inline std::optional<ThreeTensors> group_norm(const Tensor& input, const Optiona
   }
   const at::MemoryFormat format = group_norm_format(input);
   auto [output, mean, variance] =
-      handle<ops::GroupNorm>().call(in_format(input, format), groups, weight, bias, eps, "none");
+      handle<ops::GroupNorm>().call(in_format(input, format), groups, weight, bias, eps, "none",
+                                    /*weight_offset=*/0.0, /*negative_slope=*/0.0);
   return ThreeTensors(with_standard_strides(std::move(output), format), mean.to(dtype),
                       variance.add_(eps).rsqrt_().to(dtype));
 }
@@ -129,7 +130,8 @@ inline std::optional<ThreeTensors> group_norm_backward(const Tensor& grad, const
   // This variance includes eps.
   auto [grad_input, grad_weight, grad_bias] = handle<ops::GroupNormBackward>().call(
       grad, std::nullopt, std::nullopt, widened(mean), widened(rstd).pow(-2),
-      in_format(input, format), groups, weight, bias, /*eps=*/0.0, "none", wanted);
+      in_format(input, format), groups, weight, bias, /*eps=*/0.0, "none", wanted,
+      /*weight_offset=*/0.0, /*negative_slope=*/0.0, /*statistics_given=*/false);
   return ThreeTensors(wanted[0] ? with_standard_strides(std::move(grad_input), format) : Tensor(),
                       std::move(grad_weight), std::move(grad_bias));
 }

@@ -22,6 +22,11 @@ struct DimList {
   }
 };
 
+// A tuple, a list or a torch.Size.
+struct Sizes {
+  at::DimVector values;
+};
+
 // Results that become a struct sequence of this type, or a plain tuple if it is null.
 template <class Tuple>
 struct Record {
@@ -111,13 +116,21 @@ inline bool read(PyObject* object, std::string_view& text) {
   return true;
 }
 
+inline bool read_items(PyObject* sequence, at::DimVector& values) {
+  PyObject** items = PySequence_Fast_ITEMS(sequence);
+  return std::all_of(items, items + PySequence_Fast_GET_SIZE(sequence),
+                     [&](PyObject* item) { return read(item, values.emplace_back()); });
+}
+
 inline bool read(PyObject* object, DimList& dims) {
-  const auto append = [&](PyObject* item) { return read(item, dims.values.emplace_back()); };
   if (!PyTuple_CheckExact(object) && !PyList_CheckExact(object)) {
-    return object == Py_None || append(object);
+    return object == Py_None || read(object, dims.values.emplace_back());
   }
-  PyObject** items = PySequence_Fast_ITEMS(object);
-  return std::all_of(items, items + PySequence_Fast_GET_SIZE(object), append);
+  return read_items(object, dims.values);
+}
+
+inline bool read(PyObject* object, Sizes& sizes) {
+  return (PyTuple_Check(object) || PyList_CheckExact(object)) && read_items(object, sizes.values);
 }
 
 template <class T>
@@ -126,6 +139,7 @@ bool read(PyObject* object, std::optional<T>& value) {
 }
 
 // Each `wrap` returns a new reference, or null with a Python error set.
+inline PyObject* wrap(bool flag) { return PyBool_FromLong(flag ? 1 : 0); }
 inline PyObject* wrap(Tensor tensor) { return THPVariable_Wrap(std::move(tensor)); }
 
 template <class Tuple>

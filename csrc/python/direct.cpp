@@ -1,9 +1,13 @@
 // torch_normops._direct: the drop-ins' common cases, without the microseconds that torch.ops takes
 // to box its arguments. Calls still go through the dispatcher, so autograd, autocast and the
 // profiler see them as usual. torch_normops/functional has the general case of each.
+#include <cfloat>
+#include <numeric>
+
 #include "ops/extrema.h"
 #include "ops/group_norm.h"
 #include "ops/l2_normalize.h"
+#include "ops/layer_norm.h"
 #include "ops/softmax.h"
 #include "ops/variance.h"
 #include "python/binding.h"
@@ -22,18 +26,111 @@ PyTypeObject* aminmax_type = nullptr;
 // Also for minmax, whose named tuple is Python's to make.
 PyTypeObject* plain_tuple = nullptr;
 
+// Whether the parameters can go to an operator as they are. Python fits others to it.
+bool are_alike(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias) {
+  const auto suits = [&](const OptionalTensor& parameter) {
+    if (!parameter.has_value()) {
+      return true;
+    }
+    const at::ScalarType dtype = parameter->scalar_type();
+    return (dtype == input.scalar_type() || dtype == at::kFloat) &&
+           (parameter->dim() < 2 || parameter->size(0) != 1 || input.size(0) == 1);
+  };
+  return suits(weight) && suits(bias) &&
+         (!weight.has_value() || !bias.has_value() || weight->dim() == bias->dim());
+}
+
 OptionalTensor group_norm(const Tensor& input, int64_t num_groups, const OptionalTensor& weight,
-                          const OptionalTensor& bias, double eps, std::string_view activation) {
-  // Here PyTorch has exceptions of its own.
-  if (num_groups <= 0 || input.numel() / 2 < num_groups) {
+                          const OptionalTensor& bias, double eps, std::string_view activation,
+                          double weight_offset, double negative_slope) {
+  // For the first two, PyTorch has exceptions of its own.
+  if (num_groups <= 0 || input.numel() / 2 < num_groups || !are_alike(input, weight, bias)) {
     return std::nullopt;
   }
   const at::MemoryFormat format = input.suggest_memory_format();
   const bool is_read_in_place =
       format == at::MemoryFormat::Contiguous && ops::has_only_gaps_between_samples(input);
-  auto results = handle<ops::GroupNorm>().call(is_read_in_place ? input : in_format(input, format),
-                                               num_groups, weight, bias, eps, activation);
+  auto results =
+      handle<ops::GroupNorm>().call(is_read_in_place ? input : in_format(input, format), num_groups,
+                                    weight, bias, eps, activation, weight_offset, negative_slope);
   return with_standard_strides(std::move(std::get<0>(results)), format);
+}
+
+// Without running statistics. Unlike GroupNorm, it keeps its dtype under autocast.
+OptionalTensor instance_norm(const Tensor& input, const OptionalTensor& weight,
+                             const OptionalTensor& bias, double eps, std::string_view activation,
+                             double negative_slope) {
+  if (input.dim() < 3 || input.numel() <= input.size(0) * input.size(1)) {
+    return std::nullopt;
+  }
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
+  return group_norm(input, input.size(1), weight, bias, eps, activation, 0, negative_slope);
+}
+
+// Like any function here, it is reached only in a plain eager call on tensors that have kernels.
+bool is_plain(const Tensor& /*tensor*/) { return true; }
+
+// The dims that have this shape, from `first` on or at the end. None if it does not match.
+std::optional<at::DimVector> dims_of(const Tensor& input, const Sizes& shape,
+                                     std::optional<int64_t> first) {
+  const auto count = static_cast<int64_t>(shape.values.size());
+  const int64_t given = first.value_or(-count);
+  const int64_t start = given < 0 ? given + input.dim() : given;
+  if (count == 0 || start < 0 || start > input.dim() - count ||
+      input.sizes().slice(start, count) != at::IntArrayRef(shape.values)) {
+    return std::nullopt;
+  }
+  at::DimVector dims(count);
+  std::iota(dims.begin(), dims.end(), start);
+  return dims;
+}
+
+// rms_norm's eps defaults to that of the compute type.
+template <bool kCentered>
+std::optional<double> eps_for(const Tensor& input, std::optional<double> eps) {
+  return kCentered ? eps
+                   : eps.value_or(input.scalar_type() == at::kDouble ? DBL_EPSILON : FLT_EPSILON);
+}
+
+template <bool kCentered>
+OptionalTensor layer_norm(const Tensor& input, const Sizes& shape, std::optional<int64_t> dim,
+                          const OptionalTensor& weight, const OptionalTensor& bias,
+                          std::optional<double> given_eps, std::string_view activation,
+                          double weight_offset, double negative_slope) {
+  const auto dims = dims_of(input, shape, dim);
+  const auto eps = eps_for<kCentered>(input, given_eps);
+  if (!dims.has_value() || !eps.has_value() || !are_alike(input, weight, bias)) {
+    return std::nullopt;
+  }
+  const auto run = [&](const Tensor& source) {
+    return handle<ops::LayerNorm<kCentered>>().call(source, *dims, weight, bias, *eps, activation,
+                                                    weight_offset, negative_slope);
+  };
+  if (dim.has_value()) {
+    return run(input);
+  }
+  const auto format = kCentered ? at::MemoryFormat::Contiguous : input.suggest_memory_format();
+  return with_standard_strides(
+      run(format == at::MemoryFormat::Contiguous ? for_contiguous_result(input)
+                                                 : in_format(input, format)),
+      format);
+}
+
+template <bool kCentered>
+std::optional<Record<ops::TwoTensors>> add_layer_norm(
+    const Tensor& input, const Tensor& residual, const Sizes& shape, std::optional<int64_t> dim,
+    const OptionalTensor& weight, const OptionalTensor& bias, std::optional<double> given_eps,
+    std::string_view activation, double weight_offset, double negative_slope) {
+  const auto dims = dims_of(input, shape, dim);
+  const auto eps = eps_for<kCentered>(input, given_eps);
+  if (!dims.has_value() || !eps.has_value() || !are_alike(input, weight, bias) ||
+      !input.is_contiguous() || !residual.is_contiguous() || input.sizes() != residual.sizes() ||
+      input.scalar_type() != residual.scalar_type() || input.device() != residual.device()) {
+    return std::nullopt;
+  }
+  return Record<ops::TwoTensors>{plain_tuple, handle<ops::AddLayerNorm<kCentered>>().call(
+                                                  input, residual, *dims, weight, bias, *eps,
+                                                  activation, weight_offset, negative_slope)};
 }
 
 template <bool kLogarithmic>
@@ -95,6 +192,12 @@ PyMethodDef reduction_to_record() noexcept {
 // A reduction has the name of its operator.
 PyMethodDef methods[] = {
     method<group_norm>("group_norm"),
+    method<instance_norm>("instance_norm"),
+    method<is_plain>("is_plain"),
+    method<layer_norm<true>>("layer_norm"),
+    method<layer_norm<false>>("rms_norm"),
+    method<add_layer_norm<true>>("add_layer_norm"),
+    method<add_layer_norm<false>>("add_rms_norm"),
     method<softmax<false>>("softmax"),
     method<softmax<true>>("log_softmax"),
     method<normalize>("normalize"),

@@ -155,7 +155,7 @@ void print_plans() {
          skew >> family_rows >> card.cluster_blocks) {
     const int pack = static_cast<int>(sizeof(Quad)) / bytes;
     const int packs = kThreadBytes / static_cast<int>(sizeof(Quad)) / sources;
-    const Footprint footprint{pack, packs, bytes, bytes * sources, skew, true};
+    const Footprint footprint{pack, packs, bytes, bytes * sources, skew, kMostRowThreads, true};
     const auto print = [](const auto& plan) {
       std::cout << emulator::name_of(plan.grid.regime) << ' ' << plan.grid.blocks << ' '
                 << plan.grid.threads << ' ' << plan.grid.shared_bytes << ' ' << plan.team << ' '

@@ -120,7 +120,7 @@ BUGS = {
         "tests/test_group_norm_means.py",
     ),
     "a variance that overflowed is trusted": Bug(
-        "core/passes/group_norm.h",
+        "core/passes/norm.h",
         "total == S{INFINITY} || ",
         "",
         "cpu/kernels/group_norm_backward.cpp",
@@ -176,7 +176,7 @@ BUGS = {
         "tests/test_extrema.py::test_any_nan_beats_infinity",
     ),
     "the weight's gradient keeps the rounding of the saved mean": Bug(
-        "core/passes/group_norm.h",
+        "core/passes/norm.h",
         "gh - g * mean_h;",
         "gh - 0 * g * mean_h;",
         "cpu/kernels/group_norm_backward.cpp",

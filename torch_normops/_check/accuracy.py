@@ -30,12 +30,20 @@ def log_softmax_bound(exact: Tensor, dtype: torch.dtype) -> Tensor:
 def group_norm_bound(
     exact: Tensor, mean: Tensor, variance: Tensor, eps: float, dtype: torch.dtype
 ) -> Tensor:
-    """Before the affine step."""
-    offset = by_group(mean.abs() / (variance + eps).sqrt(), exact)
+    return norm_bound(exact, by_group(mean.abs() / (variance + eps).sqrt(), exact), dtype)
+
+
+def norm_bound(exact: Tensor, offset: Tensor, dtype: torch.dtype) -> Tensor:
+    """Before the affine step. ``offset`` is the size of the mean, in standard deviations."""
     bound = 1e-5 * exact.abs().clamp_min(1) + 2e-7 * offset
     if dtype == torch.float64:
         return bound * 1e-8
     return bound + ulp(exact, dtype) if dtype.itemsize == 2 else bound
+
+
+def activated_bound(plain: Tensor, exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """From the bound before the affine step, for weights up to 1. No activation is steeper."""
+    return 1.13 * plain + ulp(exact, dtype)
 
 
 def truncated_normal_bound(exact: Tensor, dtype: torch.dtype) -> Tensor:
@@ -77,21 +85,39 @@ def group_norm_gradient_bounds(
     tolerance times the largest term of the group or the sum, plus the rounding of the result.
     """
     z, mean, variance = plain
-    if grad.dtype == torch.float64:
-        tolerance = 10 * group_norm_bound(z, mean, variance, eps, torch.float64)
-    else:
-        tolerance = group_norm_bound(z, mean, variance, eps, torch.float32)
-    size, others = grad.double().abs(), [0, *range(2, z.dim())]
+    size = grad.double().abs()
     weighted = (size * by_channel(weight.abs(), z)).unflatten(1, (mean.size(1), -1)).flatten(2)
-    terms = [
-        by_group(weighted.amax(2) / (variance + eps).sqrt(), z),
-        (size * z.abs().clamp_min(1)).amax(others),
-        size.amax(others),
+    deviation = (variance + eps).sqrt()
+    term, offset = (by_group(each / deviation, z) for each in (weighted.amax(2), mean.abs()))
+    return norm_gradient_bounds(exact, grad, z, offset, term, [0, *range(2, z.dim())])
+
+
+def norm_gradient_bounds(
+    exact: Sequence[Tensor],
+    grad: Tensor,
+    z: Tensor,
+    offset: Tensor,
+    term: Tensor,
+    summed: Sequence[int],
+) -> list[Tensor]:
+    """The same from the input gradient's largest ``term``, and the dims that the others sum over."""
+    is_double = grad.dtype == torch.float64
+    tolerance = norm_bound(z, offset, grad.dtype if is_double else torch.float32) * (
+        10 if is_double else 1
+    )
+    size = grad.double().abs()
+
+    def largest(values: Tensor, like: Tensor) -> Tensor:
+        return (values.amax(summed) if summed else values).reshape(like.shape)
+
+    sizes = zip((size * z.abs().clamp_min(1), size), exact[1:], strict=False)
+    pairs = [
+        (term, tolerance),
+        *((largest(s, like), largest(tolerance, like)) for s, like in sizes),
     ]
-    tolerances = [tolerance, *[tolerance.amax(others)] * 2]
     return [
         term * share + 2 * ulp(torch.maximum(term, gradient.abs()), grad.dtype)
-        for gradient, term, share in zip(exact, terms, tolerances, strict=True)
+        for gradient, (term, share) in zip(exact, pairs, strict=True)
     ]
 
 

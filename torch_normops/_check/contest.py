@@ -1,5 +1,6 @@
 """One op on one input: our call, stock PyTorch's, and how far ours is from float64."""
 
+import math
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -50,6 +51,12 @@ def _largest_share(
     actual: Sequence[Tensor], exact: Sequence[Tensor], bounds: Sequence[Tensor]
 ) -> float:
     return max(share_of_bound(*each) for each in zip(actual, exact, bounds, strict=True))
+
+
+def parameters_for(x: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """A norm's weight, which is at most 1, and its bias."""
+    weight, bias = (torch.linspace(low, 1, math.prod(shape)).to(x).view(shape) for low in (0.5, -1))
+    return weight.requires_grad_(x.requires_grad), bias.requires_grad_(x.requires_grad)
 
 
 def public_call(name: str, *args: Any, **kwargs: Any) -> Callable[[], Any]:

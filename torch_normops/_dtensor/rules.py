@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from torch.distributed.tensor import DTensor, Shard
 
 from torch_normops._dims import ascending
-from torch_normops._ops._description import Arguments, Lines, Operator, Role
+from torch_normops._ops._description import Arguments, Lines, Operator, Role, has_sample_parameters
 
 DimMap = dict[int, int]
 
@@ -29,7 +29,8 @@ def _along_dims(operator: Operator, arguments: Arguments) -> Sharding:
     reduced = ascending(operator.name, arguments[operator.dims], rank)
     kept = {dim: dim for dim in range(rank) if dim not in reduced}
     shrunk = kept if arguments.get("keepdim") else {dim: place for place, dim in enumerate(kept)}
-    return Sharding({Role.FULL: kept, Role.PER_LINE: shrunk})
+    by_position = {0: 0} if has_sample_parameters(arguments, len(reduced)) else {}
+    return Sharding({Role.FULL: kept, Role.PER_LINE: shrunk, Role.PER_POSITION: by_position})
 
 
 def _channel_shards(input: DTensor, groups: int) -> int:
@@ -47,6 +48,7 @@ def _in_groups(operator: Operator, arguments: Arguments) -> Sharding:
     groups = arguments["num_groups"]
     shards = _channel_shards(arguments[operator.leader], groups)
     by_group, by_channel = ({0: 0, 1: 1}, {1: 0}) if shards > 1 else ({0: 0}, {})
+    by_channel = by_group if has_sample_parameters(arguments, 1) else by_channel
     dims = {Role.FULL: by_group, Role.PER_LINE: by_group, Role.PER_CHANNEL: by_channel}
     return Sharding(dims, {"num_groups": groups // shards})
 

@@ -29,7 +29,8 @@ class Role(Enum):
 
     FULL = auto()
     PER_LINE = auto()  # the reduced dims are gone, or 1 with `keepdim`. Of groups, [N, num_groups]
-    PER_CHANNEL = auto()
+    PER_CHANNEL = auto()  # [C], or [N, C] for each sample
+    PER_POSITION = auto()  # the reduced dims, or for each sample 1 in all other dims but the first
     SEED = auto()
 
 
@@ -70,6 +71,12 @@ class Family:
     # By the name that a workload gives. Each takes the input, and the dims or the group count.
     contests: Mapping[str, Callable[[Tensor, Sequence[int]], Contest]]
     self_check: Sequence[tuple[Any, ...]]  # the arguments of a Workload for each row
+
+
+def has_sample_parameters(arguments: Arguments, rank: int) -> bool:
+    """Whether a norm's weight and bias have more than ``rank`` dims, which shared ones have."""
+    parameters = (arguments.get(name) for name in ("weight", "bias"))
+    return any(parameter is not None and parameter.ndim > rank for parameter in parameters)
 
 
 def leaf(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:

@@ -10,11 +10,6 @@ def widened(input: Tensor) -> Tensor:
     return input if input.dtype in (torch.float32, torch.float64) else input.float()
 
 
-def in_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Unlike ``Tensor.to``, it leaves no idle node in an ONNX graph."""
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
-
-
 def like(input: Tensor, result: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """In the dtype and layout of an operator's full-size result, which a later view may need."""
     result = result.to(dtype or input.dtype)

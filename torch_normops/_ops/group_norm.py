@@ -1,77 +1,93 @@
-"""GroupNorm."""
+"""GroupNorm, which InstanceNorm is a case of."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_normops._activations import activate
+from torch_normops._activations import activate, in_dtype
 from torch_normops._check import accuracy
-from torch_normops._check.contest import Contest, public_call
+from torch_normops._check.contest import Contest, parameters_for, public_call
 from torch_normops._moments import Moments
+from torch_normops._norm_steps import Options, by_channel, over_channels
 from torch_normops._ops._description import Family, Lines, Operator, Role, leaf
-from torch_normops._ops._results import in_dtype, like, widened
+from torch_normops._ops._results import like, widened
+
+
+def _groups_of(input: Tensor, num_groups: int) -> Tensor:
+    samples, channels, *pixels = input.shape
+    return widened(input).reshape(samples, num_groups, channels // num_groups * math.prod(pixels))
+
+
+def _finish(standardized: Tensor, input: Tensor, options: Options) -> Tensor:
+    return options.finish(standardized.reshape(input.shape), partial(by_channel, input=input))
 
 
 def _formula(
-    input: Tensor,
-    num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-    activation: str = "none",
-    dtype: torch.dtype | None = None,
+    input: Tensor, num_groups: int, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    samples, channels, *pixels = input.shape
-    groups = widened(input).reshape(samples, num_groups, channels // num_groups * math.prod(pixels))
-    moments = Moments(groups)
-    output = moments.standardized(eps).reshape(input.shape)
-    by_channel = [channels] + [1] * len(pixels)
-    if weight is not None:
-        output = output * weight.to(output.dtype).reshape(by_channel)
-    if bias is not None:
-        output = output + bias.to(output.dtype).reshape(by_channel)
-    return like(input, activate(output, activation), dtype), *moments.mean_and_variance()
+    options, moments = Options(*args, **kwargs), Moments(_groups_of(input, num_groups))
+    output = _finish(moments.standardized(options.eps), input, options)
+    return like(input, output, dtype), *moments.mean_and_variance()
+
+
+def _apply_formula(
+    input: Tensor, num_groups: int, mean: Tensor, variance: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    options = Options(*args, **kwargs)
+    # Halved, the difference cannot overflow. And ONNX's optimizer would drop a tiny addend.
+    halves = _groups_of(input, num_groups) * 0.5 - mean[..., None] * 0.5
+    total = (variance * 2**40 + options.eps * 2**40).sqrt() * 2**-20
+    deviation = torch.where(variance < 1, total, (variance + options.eps).sqrt())
+    return like(input, _finish(halves / (deviation[..., None] * 0.5), input, options))
 
 
 def _onnx(
-    input: Tensor,
-    num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-    activation: str = "none",
+    input: Tensor, num_groups: int, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
+    options = Options(*args, **kwargs)
+
+    def native(input: Tensor, *parameters: Tensor | None) -> Tensor:
+        weight, bias = (p if p is None else in_dtype(p, input.dtype) for p in parameters)
+        return torch.group_norm(input, num_groups, weight, bias, options.eps)
+
     # The exporters drop whichever results are not used.
-    output, mean, variance = _formula(input, num_groups, weight, bias, eps, activation)
+    output, mean, variance = _formula(input, num_groups, *options)
     if input.dtype != torch.float64:  # for which ONNX Runtime lacks the native node
-        weight, bias = (p if p is None else in_dtype(p, input.dtype) for p in (weight, bias))
-        output = activate(torch.group_norm(input, num_groups, weight, bias, eps), activation)
+        output = over_channels(native, input, options)
     return output, mean, variance
 
 
 def _contest(activation: str, x: Tensor, arg: Sequence[int]) -> Contest:
-    (groups,) = arg
-    weight = torch.linspace(0.5, 1.0, x.size(1)).to(x).requires_grad_(x.requires_grad)
-    bias = torch.linspace(-1.0, 1.0, x.size(1)).to(x).requires_grad_(x.requires_grad)
+    """InstanceNorm's has no group count."""
+    groups = arg[0] if arg else x.size(1)
+    weight, bias = parameters_for(x, [x.size(1)])
+    name, more = ("group_norm", [groups]) if arg else ("instance_norm", [None, None])
+    ours = public_call(f"functional.{name}", x, *more, weight, bias, activation=activation)
+
+    def formula(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        z = _formula(x, groups, weight, bias)[0]
+        if activation == "leaky_relu":  # rounding decides the side of a z at the kink
+            z = z + torch.where(ours() > 0, 1e-6, -1e-6).masked_fill(z.abs() > 1e-6, 0)
+        return activate(z, activation)
 
     def bounds(exact: Tensor) -> list[Tensor]:
         plain = accuracy.group_norm_bound(*_formula(x.double(), groups), 1e-5, x.dtype)
-        # No weight is above 1, and no activation is steeper than 1.13.
-        return [1.13 * plain + accuracy.ulp(exact, x.dtype)]
+        return [accuracy.activated_bound(plain, exact, x.dtype)]
 
     def gradient_bounds(grad: Tensor, *exact: Tensor) -> list[Tensor]:
         plain = _formula(x.double(), groups)
         return accuracy.group_norm_gradient_bounds(exact, grad, weight, plain, 1e-5)
 
     return Contest(
-        public_call("functional.group_norm", x, groups, weight, bias, activation=activation),
-        lambda: activate(F.group_norm(x, groups, weight, bias), activation),
+        ours,
+        lambda: activate(getattr(F, name)(x, *more, weight, bias), activation),
         (x, weight, bias),
-        lambda x, weight, bias: _formula(x, groups, weight, bias, activation=activation)[0],
+        formula,
         bounds,
         gradient_bounds,
     )
@@ -96,6 +112,7 @@ FAMILY = Family(
             onnx=_onnx,
             differentiable_samples=[
                 *(partial(_with_parameters, act) for act in ("none", "silu", "gelu", "gelu_tanh")),
+                lambda: (leaf(2, 4, 3), 2, leaf(2, 4), leaf(2, 4), 1e-2, "leaky_relu", 1.0, 0.2),
                 lambda: (leaf(2, 3, 2, 4).movedim(-1, 1), 2, None, leaf(4)),
                 lambda: (leaf(2, 6).detach(), 2, leaf(6)),
             ],
@@ -107,8 +124,27 @@ FAMILY = Family(
             _RESULTS,
             Lines.GROUPS,
             formula=partial(_formula, dtype=torch.float32),
-            onnx=lambda input, *args: _onnx(widened(input), *args),
+            onnx=lambda input, *args, **kwargs: _onnx(widened(input), *args, **kwargs),
             samples=[lambda: (leaf(2, 4, 3, dtype=torch.half), 2, leaf(4, dtype=torch.half))],
+        ),
+        Operator(
+            "apply_group_norm",
+            _TENSORS | dict.fromkeys(["mean", "variance"], Role.PER_LINE),
+            [Role.FULL],
+            Lines.GROUPS,
+            formula=_apply_formula,
+            onnx=_apply_formula,
+            differentiable_samples=[
+                lambda: (
+                    leaf(2, 4, 3),
+                    2,
+                    *leaf(2, 2, 2).exp().detach(),
+                    leaf(4),
+                    leaf(4),
+                    0.1,
+                    "relu",
+                )
+            ],
         ),
         # Tracing turns it into group_norm and a copy.
         Operator(
@@ -135,11 +171,14 @@ FAMILY = Family(
         "group_norm": partial(_contest, "none"),
         "group_norm_silu": partial(_contest, "silu"),
         "group_norm_gelu": partial(_contest, "gelu"),
+        "instance_norm": partial(_contest, "none"),
+        "instance_norm_leaky_relu": partial(_contest, "leaky_relu"),
     },
     self_check=[
         ("group_norm", "group_norm", (2, 320, 32, 32), (32,)),
         ("group_norm, channels last", "group_norm", (2, 320, 32, 32), (32,), True),
         ("group_norm + silu", "group_norm_silu", (2, 320, 32, 32), (32,)),
         ("group_norm + gelu", "group_norm_gelu", (1, 512, 999), (512,)),
+        ("instance_norm + leaky", "instance_norm_leaky_relu", (1, 32, 128, 128), ()),
     ],
 )

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from torch_normops import _pytorch
+from torch_normops._activations import in_dtype
 from torch_normops._check import accuracy
 from torch_normops._check.contest import Contest, public_call
 from torch_normops._dims import ascending
 from torch_normops._layout import surely
 from torch_normops._ops._description import Family, Operator, Role, leaf
-from torch_normops._ops._results import in_dtype, like, widened
+from torch_normops._ops._results import like, widened
 
 
 def _formula(input: Tensor, dim: Sequence[int] | None = None, eps: float = 0.0) -> Tensor:

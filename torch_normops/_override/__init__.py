@@ -1,10 +1,12 @@
 """Has PyTorch's own functions run our kernels. The switch is in csrc/python/override.cpp."""
 
+import functools
+
 import torch
 
 from torch_normops._fallback import warn_of_missing_cuda
 from torch_normops._library import direct
-from torch_normops._override import normalize
+from torch_normops._override import normalize, norms
 from torch_normops._scope import End, Scope
 
 
@@ -26,5 +28,11 @@ def _begin() -> End:
         return lambda: None
     if torch.cuda.is_initialized():
         warn_of_missing_cuda(stacklevel=5)
-    normalize.install_switch()
+    _install_switches()
     return direct.begin_override()
+
+
+@functools.cache
+def _install_switches() -> None:
+    normalize.install_switch()
+    norms.install_switches()

@@ -1,12 +1,8 @@
 """The switch for ``F.normalize``, which is written in Python and so has no kernel to replace."""
 
-import functools
-import inspect
-import types
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import has_torch_function_variadic
 
@@ -16,34 +12,14 @@ from torch_normops._dims import Dims, as_list
 from torch_normops._fallback import allow_fallback, eps_falls_back, falls_back
 from torch_normops._layout import in_own_order
 from torch_normops._library import direct, ops
+from torch_normops._override.bodies import PythonFunction
 
-# An application may have wrapped it. If the wrapper hides PyTorch's function, both are left alone.
-_public = inspect.unwrap(F.normalize, stop=lambda f: getattr(f, "__globals__", None) is vars(F))
-_is_pytorchs = getattr(_public, "__globals__", None) is vars(F)
+_function = PythonFunction("normalize")
+_stock = _function.stock
 
 
-@functools.cache
 def install_switch() -> None:
-    """Gives the function another body, and leaves it the same object.
-
-    Binding its name anew would miss ``from torch.nn.functional import normalize``, and would break
-    every table that has the function as a key, such as Dynamo's and those of tensor subclasses.
-    """
-    if not _is_pytorchs:
-        return
-    # TorchScript and `inspect` go on finding PyTorch's source and signature.
-    _public.__wrapped__, _public.__signature__ = _stock, inspect.signature(_stock)
-    _public.__kwdefaults__ = {"_switch": _switch}
-    _public.__code__ = _body.__code__
-
-
-def _copy_of(function: Any) -> Any:
-    copy = types.FunctionType(function.__code__, vars(F), None, function.__defaults__)
-    copy.__annotations__ = function.__annotations__
-    return copy
-
-
-_stock = _copy_of(_public) if _is_pytorchs else _public
+    _function.give_body(_body, _switch)
 
 
 @never_compiled_alone
@@ -54,7 +30,7 @@ def _body(
     eps: float = 1e-12,
     out: Tensor | None = None,
     *,
-    _switch: Any,  # an argument, since this runs with PyTorch's globals
+    _switch: Any,
 ) -> Tensor:
     return _switch(input, p, dim, eps, out)
 

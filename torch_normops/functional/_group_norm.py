@@ -7,20 +7,15 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from torch_normops import _pytorch
-from torch_normops._activations import activate
 from torch_normops._checkpoints import has_saved_tensor_hooks
 from torch_normops._dims import integer
-from torch_normops._fallback import eps_falls_back, falls_back, goes_first
-from torch_normops._journal import Journal
 from torch_normops._layout import in_nearest_format, surely
 from torch_normops._library import direct
+from torch_normops._norm_steps import Options, over_channels
 from torch_normops.functional import _script
+from torch_normops.functional._norms import alike, any_falls_back, goes_in_steps, has_subclass
 from torch_normops.functional._subclasses import beneath_subclass
 from torch_normops.functional._tracing import as_leaf, call_operator, scripted_as
-
-# A subclass gets the activation as a call of its own. A checkpoint's recomputation must repeat that
-# though it may see plain tensors, since `backward()` on a subclass turns its rules off.
-_journal = Journal()
 
 
 @scripted_as(_script.group_norm)
@@ -31,40 +26,44 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
+    weight_offset: float = 0.0,
     activation: str = "none",
+    negative_slope: float = 0.01,
 ) -> Tensor:
-    """``F.group_norm``, followed in the same pass by "silu", "gelu" or "gelu_tanh" if asked.
+    """``F.group_norm``, as ``activation(normalized * (weight_offset + weight) + bias)`` in one pass.
+
+    The parameters are ``[C]``, or ``[N, C]`` for each sample.
 
     >>> group_norm(torch.tensor([[1.0, 3.0]]), 1, activation="silu")
     tensor([[-0.2689,  0.7311]])
     """
-    if not is_dynamo_compiling():
-        if (
-            activation != "none"
-            and has_saved_tensor_hooks()
-            and _journal.decide(_has_subclass, input, weight, bias)
-        ):
-            return activate(group_norm(input, num_groups, weight, bias, eps), activation)
-        output = direct.group_norm(input, num_groups, weight, bias, eps, activation)
+    given = weight, bias, eps, activation, weight_offset, negative_slope
+    if not (is_dynamo_compiling() or has_saved_tensor_hooks()):
+        output = direct.group_norm(input, num_groups, *given)
         if output is not None:
             return output
+    return _group_norm(input, num_groups, Options(*given))
+
+
+def _group_norm(input: Tensor, num_groups: int, options: Options) -> Tensor:
+    weight, bias, eps, stock = options.weight, options.bias, options.eps, _pytorch.group_norm
     if isinstance(input, Proxy):
-        return as_leaf(group_norm, input, num_groups, weight, bias, eps, activation=activation)
-    tensors = [input, *(parameter for parameter in (weight, bias) if parameter is not None)]
-    if _has_subclass(*tensors):
-        stock, arguments = _pytorch.group_norm, (input, num_groups, weight, bias, eps)
-        output = beneath_subclass("group_norm", {stock: group_norm}, stock, *arguments)
-        return activate(output, activation)
-    if any(falls_back("group_norm", t) for t in tensors) or eps_falls_back("group_norm", eps):
-        return activate(_pytorch.group_norm(input, num_groups, weight, bias, eps), activation)
+        return as_leaf(group_norm, input, num_groups, weight, bias, eps, **options.keywords())
+    is_plain = options.activation == "none" and options.has_plain_parameters(1)
+    if not is_plain and goes_in_steps(input, weight, bias):
+        return over_channels(lambda x, w, b: group_norm(x, num_groups, w, b, eps), input, options)
+    output = None if is_dynamo_compiling() else direct.group_norm(input, num_groups, *options)
+    if output is not None:
+        return output
+    if has_subclass(input, weight, bias):
+        arguments = input, num_groups, weight, bias, eps
+        return beneath_subclass("group_norm", {stock: group_norm}, stock, *arguments)
+    if any_falls_back("group_norm", eps, input, weight, bias):
+        return over_channels(lambda x, w, b: stock(x, num_groups, w, b, eps), input, options)
     num_groups = integer("group_norm", "num_groups", num_groups)
     _check_like_pytorch(input, num_groups)
-    input = in_nearest_format(input)
-    return call_operator("group_norm", input, num_groups, weight, bias, eps, activation)[0]
-
-
-def _has_subclass(*tensors: Tensor | None) -> bool:
-    return any(goes_first(tensor) for tensor in tensors)
+    options = alike(options, input.shape[1:2], input.shape[:2])
+    return call_operator("group_norm", in_nearest_format(input), num_groups, *options)[0]
 
 
 def _check_like_pytorch(input: Tensor, num_groups: int) -> None:

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from torch_normops import _library, _pytorch
-from torch_normops._activations import activate
+from torch_normops._activations import activate, modulate
 from torch_normops._layout import in_nearest_format, in_own_order
+from torch_normops._norm_steps import by_channel
 
 
 def has_kernel(input: Tensor) -> bool:
@@ -21,11 +22,27 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     activation: str = "none",
+    weight_offset: float = 0.0,
+    negative_slope: float = 0.01,
 ) -> Tensor:
-    if not has_kernel(input):
-        return activate(_pytorch.group_norm(input, num_groups, weight, bias, eps), activation)
-    input = in_nearest_format(input)
-    return torch.ops.normops.group_norm(input, num_groups, weight, bias, eps, activation)[0]
+    if has_kernel(input):
+        return torch.ops.normops.group_norm(
+            in_nearest_format(input),
+            num_groups,
+            weight,
+            bias,
+            eps,
+            activation,
+            weight_offset,
+            negative_slope,
+        )[0]
+    output = modulate(
+        _pytorch.group_norm(input, num_groups, None, None, eps),
+        None if weight is None else by_channel(weight, input),
+        None if bias is None else by_channel(bias, input),
+        weight_offset,
+    )
+    return activate(output, activation, negative_slope)
 
 
 def softmax(

@@ -5,21 +5,21 @@ namespace {
 
 template <class T, Activation kActivation>
 void write_activated(const Compute<T>* z, const void* /*grad*/, void* to, int64_t count,
-                     Upcoming upcoming) {
+                     Upcoming upcoming, Ramp<Compute<T>> ramp) {
   T* result = static_cast<T*>(to);
   const auto fetch = [&](int64_t next, int64_t elements) NORMOPS_BODY {
     prefetch<Cache::L1>(upcoming.data, next * upcoming.element_bytes, elements * sizeof(T));
     prefetch<Cache::L2>(result, next + kNearElements, elements);
   };
-  write_run</*kInAnyOrder=*/false>(Inputs<Compute<T>, Absent>{z, nullptr}, result, count,
-                                   Storing::Plain, fetch,
-                                   [](Element<VectorFor<T>> element, int64_t /*offset*/)
-                                       NORMOPS_BODY { return activate<kActivation>(element.x); });
+  write_run</*kInAnyOrder=*/false>(
+      Inputs<Compute<T>, Absent>{z, nullptr}, result, count, Storing::Plain, fetch,
+      [ramp](Element<VectorFor<T>> element, Place /*place*/)
+          NORMOPS_BODY { return activate<kActivation>(element.x, ramp); });
 }
 
 template <class T, Activation kActivation>
 void write_gradient(const Compute<T>* z, const void* grad, void* to, int64_t count,
-                    Upcoming upcoming) {
+                    Upcoming upcoming, Ramp<Compute<T>> ramp) {
   const Inputs<Compute<T>, T> in{z, static_cast<const T*>(grad)};
   auto* result = static_cast<Compute<T>*>(to);
   const auto fetch = [&](int64_t next, int64_t elements) NORMOPS_BODY {
@@ -29,32 +29,27 @@ void write_gradient(const Compute<T>* z, const void* grad, void* to, int64_t cou
   };
   write_run</*kInAnyOrder=*/false>(
       in, result, count, Storing::Plain, fetch,
-      [](Element<VectorFor<T>> element, int64_t /*offset*/)
-          NORMOPS_BODY { return activation_backward<kActivation>(element.grad, element.x); });
+      [ramp](Element<VectorFor<T>> element, Place /*place*/)
+          NORMOPS_BODY { return activation_backward<kActivation>(element.grad, element.x, ramp); });
 }
 
-// Null for no activation.
 template <class T, class StepFor>
-LastStep<Compute<T>> choose(Activation activation, const StepFor& step_for) {
-  LastStep<Compute<T>> step = nullptr;
-  with_activation(activation, [&](auto chosen) {
-    if constexpr (chosen.value != Activation::None) {
-      step = step_for(chosen);
-    }
-  });
+LastStep<Compute<T>> choose(const NormOptions& norm, const StepFor& step_for) {
+  LastStep<Compute<T>> step{nullptr, norm.ramp<Compute<T>>()};
+  with_activation(norm.activation, [&](auto chosen) { step.run = step_for(chosen); });
   return step;
 }
 
 }  // namespace
 
 template <class T>
-LastStep<Compute<T>> ActivationSteps<T>::forward(Activation activation) {
-  return choose<T>(activation, [](auto chosen) { return write_activated<T, chosen.value>; });
+LastStep<Compute<T>> ActivationSteps<T>::forward(const NormOptions& norm) {
+  return choose<T>(norm, [](auto chosen) { return write_activated<T, chosen.value>; });
 }
 
 template <class T>
-LastStep<Compute<T>> ActivationSteps<T>::backward(Activation activation) {
-  return choose<T>(activation, [](auto chosen) { return write_gradient<T, chosen.value>; });
+LastStep<Compute<T>> ActivationSteps<T>::backward(const NormOptions& norm) {
+  return choose<T>(norm, [](auto chosen) { return write_gradient<T, chosen.value>; });
 }
 
 template struct ActivationSteps<float>;

@@ -2,7 +2,7 @@
 // step touches.
 #pragma once
 
-#include "core/activation.h"
+#include "core/kernels.h"
 #include "cpu/stages/write.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -10,9 +10,9 @@ namespace normops::cpu::NORMOPS_ISA {
 template <class T>
 struct ActivationSteps {
   // Writes activation(z) as T.
-  static LastStep<Compute<T>> forward(Activation activation);
+  static LastStep<Compute<T>> forward(const NormOptions& norm);
   // Reads a gradient of T, and writes it times the slope at z, in the compute type.
-  static LastStep<Compute<T>> backward(Activation activation);
+  static LastStep<Compute<T>> backward(const NormOptions& norm);
 };
 
 }  // namespace normops::cpu::NORMOPS_ISA

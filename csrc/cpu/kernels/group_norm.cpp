@@ -30,7 +30,7 @@ struct GroupNorm : GroupNormPass<V> {
   void write(const Slice<Source, Absent, Result>& slice, Entries<V, Factors> groups) const {
     const auto norms = this->norms_of(slice, groups);
     if (this->activates()) {
-      slice.write(Affine<V>{}, norms, ActivationSteps<Result>::forward(this->norm.activation));
+      slice.write_with(ActivationSteps<Result>::forward(this->norm), Affine<V>{}, norms);
     } else {
       slice.write(Affine<V>{}, norms);
     }

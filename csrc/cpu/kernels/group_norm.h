@@ -1,7 +1,7 @@
 // What GroupNorm's two passes share on the CPU.
 #pragma once
 
-#include "core/passes/group_norm.h"
+#include "core/passes/norm.h"
 #include "cpu/kernels/activations.h"
 #include "cpu/stages/run.h"
 
@@ -16,7 +16,7 @@ struct Affine {
 
 template <class V>
 struct GroupNormPass : Pass {
-  Norm norm;
+  Norm<Role::PerChannel> norm;
   int64_t channels;
   Epsilon<ScalarOf<V>> eps{norm.eps};
 
@@ -24,7 +24,11 @@ struct GroupNormPass : Pass {
 
   template <class Slice>
   auto weights_of(const Slice& slice) const {
-    return slice.per_channel(norm.weight, 1, channels);
+    const auto weights = slice.per_channel(norm.weight, 1, channels);
+    const V offset = splat<V>(norm.weight_offset);
+    return norm.weight_offset == 0
+               ? weights
+               : slice.each([&](V weight) NORMOPS_BODY { return weight + offset; }, weights);
   }
 
   template <class Slice>

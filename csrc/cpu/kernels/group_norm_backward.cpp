@@ -48,8 +48,8 @@ struct GroupNormBackward : GroupNormPass<V> {
   auto before_activation(const Slice<Source, Grad, Result>& slice,
                          Entries<V, Standardizer<V>> groups, bool is_kept) const {
     if (!is_kept) {
-      slice.keep(Affine<V>{}, this->norms_of(slice, groups),
-                 ActivationSteps<Grad>::backward(this->norm.activation));
+      slice.keep_with(ActivationSteps<Grad>::backward(this->norm), Affine<V>{},
+                      this->norms_of(slice, groups));
     }
     return slice.with_kept_as_grad();
   }
@@ -73,6 +73,7 @@ struct GroupNormBackward : GroupNormPass<V> {
 
   Factors finish(State means, Lines<V> lines) const {
     const Standardizer<V> group = group_of(lines);
+    means = effective_means(args, means);
     return {group, GroupGradient<V>::of(args, lines, group, means, splat<V>(share)), means.h};
   }
 
@@ -111,7 +112,7 @@ void with_usable_statistics(GroupNormBackwardArgs args, const Body& body) {
   const auto* mean = static_cast<const S*>(args.statistics.mean.data);
   const auto* variance = static_cast<const S*>(args.statistics.variance.data);
   const auto is_lost = [&](S stored) { return eps.must_measure_again(stored); };
-  if (std::none_of(variance, variance + lines, is_lost)) {
+  if (args.statistics_given || std::none_of(variance, variance + lines, is_lost)) {
     return body(args);
   }
   const Scratch scratch(3 * lines * sizeof(S));
@@ -138,7 +139,7 @@ template <>
 void Backend::run(const GroupNormBackwardArgs& args) {
   const Problem& problem = args.problem;
   Needs needs;
-  needs.table_fields = 24;
+  needs.table_fields = 26;
   needs.keeps = needs.keeps_for_itself = needs.keeps_parts =
       args.norm.activation != Activation::None;
   needs.sums[0] = args.grad_bias;

@@ -132,7 +132,7 @@ void fill(T* output, uint64_t position, int64_t count, const TruncatedNormalArgs
     const Inputs<Compute<T>, Absent> drawn{batch.values() + skipped, nullptr};
     write_run</*kInAnyOrder=*/true>(
         drawn, output, taken, Storing::Plain, [](int64_t /*next*/, int64_t /*count*/) {},
-        [&](Element<V> z, int64_t /*offset*/)
+        [&](Element<V> z, Place /*place*/)
             NORMOPS_BODY { return round_to<T>(round_to<T>(z.x) * deviation) + mean; });
     output += taken;
     position += taken;

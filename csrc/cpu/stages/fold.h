@@ -16,15 +16,15 @@ struct Folding {
   Absorb absorb;
   Keep keep;
 
-  // put(i, value) stores what is kept of elements[i].
+  // put(i, value) stores what is kept of elements[i], and each given(i) belongs to that element.
   template <class V, size_t kCount, class Put, class... Given>
   NORMOPS_INLINE State run(State state, std::array<Element<V>, kCount> elements,
                            [[maybe_unused]] const Put& put, const Given&... given) const {
     if constexpr (kKeeps) {
-      unrolled<kCount>([&](int i) NORMOPS_BODY { elements[i].x = keep(elements[i], given...); });
+      unrolled<kCount>([&](int i) NORMOPS_BODY { elements[i].x = keep(elements[i], given(i)...); });
       unrolled<kCount>([&](int i) NORMOPS_BODY { put(i, elements[i].x); });
     }
-    unrolled<kCount>([&](int i) NORMOPS_BODY { state = absorb(state, elements[i], given...); });
+    unrolled<kCount>([&](int i) NORMOPS_BODY { state = absorb(state, elements[i], given(i)...); });
     return state;
   }
 };
@@ -65,8 +65,9 @@ class RowStates {
 };
 
 // Gives a state for each lane. Runs are folded apart, then blocks of them: that hides their
-// latency, and keeps the chains of additions short. `kept` may be null.
-template <class In, class S, class Fetch, class How, class... Given>
+// latency, and keeps the chains of additions short. `kept` may be null. Each `given` is a
+// function of a Place, which it must ignore with kInAnyOrder.
+template <bool kInAnyOrder, class In, class S, class Fetch, class How, class... Given>
 NORMOPS_INLINE auto fold_row(In row, S* kept, int64_t length, const Fetch& fetch, const How& how,
                              const Given&... given) {
   using V = typename In::V;
@@ -80,7 +81,10 @@ NORMOPS_INLINE auto fold_row(In row, S* kept, int64_t length, const Fetch& fetch
         store(kept + next + i * kWidth<V>, value, lanes);
       }
     };
-    return how.run(State::none(), elements, put, given...);
+    [[maybe_unused]] const auto by_element = [&](const auto& at) NORMOPS_BODY {
+      return [&](int i) NORMOPS_BODY { return at(Place{next + i * kWidth<V>, lanes}); };
+    };
+    return how.run(State::none(), elements, put, by_element(given)...);
   };
   State total = State::none();
   for (const int64_t runs_end = length / kRun * kRun; next < runs_end;) {
@@ -89,7 +93,7 @@ NORMOPS_INLINE auto fold_row(In row, S* kept, int64_t length, const Fetch& fetch
 #pragma GCC unroll 1
     do {
       fetch(next, kRun);
-      block = merge(block, fold(row.template read_run<!How::kKeeps>(next), kWidth<V>));
+      block = merge(block, fold(row.template read_run<kInAnyOrder>(next), kWidth<V>));
       next += kRun;
     } while (next < end);
     total = merge(total, block);
@@ -113,6 +117,7 @@ template <bool kIsCostly, class In, class How, class States, class... Givens>
 __attribute__((noinline)) void fold_rows(const Tile& tile, const How how, States states,
                                          Givens... givens) {
   using V = typename In::V;
+  constexpr bool kInAnyOrder = !(How::kKeeps || ... || Givens::kVariesAlongRows);
   const int64_t rows = tile.shape.outer;
   const int64_t length = tile.shape.reduced;
   const int64_t source_stride = tile.source.outer_stride;
@@ -136,8 +141,9 @@ __attribute__((noinline)) void fold_rows(const Tile& tile, const How how, States
                               elements * sizeof(*own.source));
         }
       };
-      by_lane.set(i - first, fold_row(own, How::kKeeps ? kept + i * kept_stride : nullptr, length,
-                                      fetch, how, givens.spread(i)...));
+      by_lane.set(i - first,
+                  fold_row<kInAnyOrder>(own, How::kKeeps ? kept + i * kept_stride : nullptr, length,
+                                        fetch, how, givens.along_row(i)...));
     }
 #pragma GCC unroll 1
     for (int i = count; i < kWidth<V>; ++i) {
@@ -180,7 +186,12 @@ __attribute__((noinline)) void fold_columns(const Tile& tile, const How how, Sta
             store(kept + (row + i) * kept_stride + column, value, lanes);
           }
         };
-        return how.run(state, array_of<steps.value>(read), put, givens.from(first + column)...);
+        [[maybe_unused]] const auto by_element = [&](const auto& given) NORMOPS_BODY {
+          return [&](int i) NORMOPS_BODY {
+            return given.across_columns(first, step + row + i)(Place{column, lanes});
+          };
+        };
+        return how.run(state, array_of<steps.value>(read), put, by_element(givens)...);
       };
       const auto add = [&](State part) NORMOPS_BODY {
         if (step > 0) {

@@ -125,8 +125,8 @@ __attribute__((noinline)) void read_channels(S* to, Input<Role::PerChannel> oper
 }
 
 template <class S>
-__attribute__((noinline)) void write_channels(Output<Role::PerChannel> operand, int64_t first,
-                                              int64_t count, const S* values) {
+__attribute__((noinline)) void write_parameter(Buffer<void> operand, int64_t first, int64_t count,
+                                               const S* values) {
   with_dtype(operand.dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (sizeof(T) <= sizeof(S)) {

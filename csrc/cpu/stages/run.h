@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/driver.h"
+#include "cpu/kernels/add.h"
 #include "cpu/kernels/backend.h"
 #include "cpu/kernels/transpose.h"
 #include "cpu/stages/slice.h"
@@ -68,9 +69,12 @@ class StagesOf final : public Stages {
   void gather(const Transposition& runs, DType dtype) const override { gather_runs(runs, dtype); }
   void scatter(const Transposition& runs, DType dtype) const override { scatter_runs(runs, dtype); }
 
-  void store(Output<Role::PerChannel> to, int64_t first, int64_t count,
-             const void* values) const override {
-    write_channels(to, first, count, static_cast<const S*>(values));
+  void add(void* to, const void* a, const void* b, int64_t count, DType dtype) const override {
+    add_run(to, a, b, count, dtype);
+  }
+
+  void store(Buffer<void> to, int64_t first, int64_t count, const void* values) const override {
+    write_parameter(to, first, count, static_cast<const S*>(values));
   }
 
  private:
@@ -80,15 +84,21 @@ class StagesOf final : public Stages {
   const Op& op_;
 };
 
-template <class Source, class Grad, class Result, class Op>
-void run_pass(const Problem& problem, const Op& op, Needs needs = {}) {
+// With those that follow from the pass and the problem.
+template <class Source, class Op>
+Needs completed(Needs needs, const Problem& problem) {
   needs.lanes = kWidth<VectorFor<Source>>;
   needs.value_bytes = sizeof(Compute<Source>);
   needs.state_fields = kFieldCount<typename Op::State>;
   needs.factor_fields = kFieldCount<typename Op::Factors>;
-  needs.writes = problem.result || needs.sums_channels();
+  needs.writes = problem.result || needs.sum_count() > 0;
   needs.keeps = needs.keeps || Op::kKeeps;
-  drive(problem, needs, StagesOf<Op, Source, Grad, Result>(op));
+  return needs;
+}
+
+template <class Source, class Grad, class Result, class Op>
+void run_pass(const Problem& problem, const Op& op, const Needs& needs = {}) {
+  drive(problem, completed<Source, Op>(needs, problem), StagesOf<Op, Source, Grad, Result>(op));
 }
 
 }  // namespace normops::cpu::NORMOPS_ISA

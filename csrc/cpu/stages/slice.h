@@ -4,6 +4,7 @@
 
 #include "core/states/sums.h"
 #include "cpu/stages/fold.h"
+#include "cpu/stages/positions.h"
 #include "cpu/stages/write.h"
 
 namespace normops::cpu::NORMOPS_ISA {
@@ -19,12 +20,12 @@ class Slice {
   Slice(const Tile& tile, Room& room) : tile_(tile), room_(room) {}
 
   template <class State, class Absorb, class... Given>
-  Each<State> reduce(StartFrom<State> /*none*/, Absorb absorb, Each<Given>... given) const {
+  Each<State> reduce(StartFrom<State> /*none*/, Absorb absorb, Given... given) const {
     return fold</*kIsCostly=*/false>(Folding<State, Absorb>{absorb, {}}, given...);
   }
 
   template <class State, class Absorb, class... Given>
-  Each<State> reduce_costly(StartFrom<State> /*none*/, Absorb absorb, Each<Given>... given) const {
+  Each<State> reduce_costly(StartFrom<State> /*none*/, Absorb absorb, Given... given) const {
     return fold</*kIsCostly=*/true>(Folding<State, Absorb>{absorb, {}}, given...);
   }
 
@@ -35,9 +36,9 @@ class Slice {
     return fold</*kIsCostly=*/true>(Folding<Sum<V>, decltype(add), Formula>{add, formula}, given);
   }
 
-  template <class Formula, class Factors>
-  void write(Formula formula, Each<Factors> factors) const {
-    write_tile<Inputs<Source, Grad>, Result>(tile_, formula, factors);
+  template <class Formula, class... Given>
+  void write(Formula formula, Given... given) const {
+    write_tile<Inputs<Source, Grad>, Result>(tile_, formula, given...);
   }
 
   template <class Function, class... Values>
@@ -121,17 +122,27 @@ class Slice {
     return Each<State>::of(tile_.memory);
   }
 
-  template <class Formula, class Factors>
-  void write(Formula formula, Each<Factors> factors, LastStep<S> last) const {
-    write_through<Source>(tile_, formula, factors, last);
+  template <class Formula, class... Given>
+  void write_with(LastStep<S> last, Formula formula, Given... given) const {
+    write_through<Source>(tile_, last, formula, given...);
   }
 
   // The same into `kept`, with a last step that reads the gradient.
-  template <class Formula, class Factors>
-  void keep(Formula formula, Each<Factors> factors, LastStep<S> last) const {
+  template <class Formula, class... Given>
+  void keep_with(LastStep<S> last, Formula formula, Given... given) const {
     Tile tile = tile_;
     tile.result = tile.kept;
-    write_through<Source>(tile, formula, factors, last);
+    write_through<Source>(tile, last, formula, given...);
+  }
+
+  // Folds each position's elements by absorb(sums, element, given), and adds that to `sums`.
+  template <class Absorb, class Given>
+  void sum_positions(const PositionSums<V>& sums, Absorb absorb, Each<Given> given) const {
+    if (tile_.is_rows) {
+      sum_down_rows<Inputs<Source, Grad>>(tile_, sums, absorb, given);
+    } else {
+      sum_across_columns<Inputs<Source, Grad>>(tile_, sums, absorb, given);
+    }
   }
 
   Slice<Source, S, Result> with_kept_as_grad() const {
@@ -142,7 +153,7 @@ class Slice {
 
  private:
   template <bool kIsCostly, class How, class... Given>
-  auto fold(const How& how, Each<Given>... given) const {
+  auto fold(const How& how, Given... given) const {
     const auto states = Each<typename How::State>::made_in(room_);
     if (tile_.is_rows) {
       fold_rows<kIsCostly, Inputs<Source, Grad>>(tile_, how, states, given...);

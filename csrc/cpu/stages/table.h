@@ -9,11 +9,24 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
+// A vector's worth of a run, of which the first `lanes` exist.
+struct Place {
+  int64_t offset;
+  int lanes;
+};
+
+// A loop is given values that belong to strands, or to positions (see positions.h). Either kind has
+// these two, which give a function from a Place to the value that is there:
+//
+//   along_row(strand)                    for lanes along a strand
+//   across_columns(first strand, step)   for lanes across strands
+//
 // A Table of entries that are vectors V, or structs of nothing but them.
 template <class V, class Entry>
 struct Entries {
   using S = ScalarOf<V>;
   static constexpr int kFields = kFieldCount<Entry>;
+  static constexpr bool kVariesAlongRows = false;
 
   S* data;
   int64_t pitch;
@@ -42,6 +55,15 @@ struct Entries {
   NORMOPS_INLINE Entry spread(int64_t index) const {
     return reinterpret<Entry>(array_of<kFields>(
         [&](int field) NORMOPS_BODY { return splat<V>(data[field * pitch + index]); }));
+  }
+
+  NORMOPS_INLINE auto along_row(int64_t strand) const {
+    return [own = spread(strand)](Place /*place*/) NORMOPS_BODY { return own; };
+  }
+
+  NORMOPS_INLINE auto across_columns(int64_t first, int64_t /*step*/) const {
+    return [own = Entries{data + first, pitch}](Place place)
+               NORMOPS_BODY { return own.from(place.offset); };
   }
 
   NORMOPS_INLINE void set(int64_t first, const Entry& entry) const {

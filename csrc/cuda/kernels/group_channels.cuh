@@ -1,7 +1,7 @@
 // GroupNorm seen one channel of one sample at a time, which works in both layouts.
 #pragma once
 
-#include "core/passes/group_norm.h"
+#include "core/passes/norm.h"
 #include "cuda/walk/pass.cuh"
 
 namespace normops::cuda {
@@ -11,7 +11,7 @@ inline bool channels_are_last(const Problem& problem) { return problem.geometry.
 // Calls `body` with values of the input's and the output's element types, and the activation.
 // `output` is that or its gradient, or absent.
 template <class Output, class Body>
-void with_types_and_activation(const Problem& problem, Output output, const Norm& norm,
+void with_types_and_activation(const Problem& problem, Output output, const NormOptions& norm,
                                const Body& body) {
   const DType dtype = problem.source.dtype;
   with_dtypes(dtype, output ? output.dtype : dtype, [&](auto input, auto wider) {
@@ -19,10 +19,10 @@ void with_types_and_activation(const Problem& problem, Output output, const Norm
   });
 }
 
-// Launches a kernel that fills `groups` from stored statistics. If those have no scale, it measures
-// again the groups whose variance has overflowed or underflowed.
+// Launches a kernel that fills `groups` from stored statistics. Unless those were given to the op,
+// it measures again the groups whose variance has overflowed or underflowed.
 void find_standardizers(const Problem& problem, double eps, Statistics<const void> statistics,
-                        void* groups);
+                        bool given, void* groups);
 
 // The parameters, and the groups' standardizers once an earlier launch has stored them.
 template <class T>
@@ -32,15 +32,20 @@ struct GroupTables {
   Divisor channels, group_channels, pixels;
   Input<Role::PerChannel> weight, bias;
   Standardizer<S>* groups;
+  S weight_offset;
+  Ramp<S> ramp;
   S share;  // of an element in its group
 
-  GroupTables(const Problem& problem, const Norm& norm, Standardizer<S>* standardizers)
+  GroupTables(const Problem& problem, const Norm<Role::PerChannel>& norm,
+              Standardizer<S>* standardizers)
       : channels(problem.channels),
         group_channels(problem.geometry.span),
         pixels(problem.geometry.reduced),
         weight(norm.weight),
         bias(norm.bias),
         groups(standardizers),
+        weight_offset(static_cast<S>(norm.weight_offset)),
+        ramp(norm.ramp<S>()),
         share(static_cast<S>(1.0 / static_cast<double>(problem.geometry.line_elements()))) {}
 
   NORMOPS_KERNEL_CODE void prefetch(int64_t channel) const {
@@ -56,9 +61,12 @@ struct GroupTables {
     }
   }
 
+  NORMOPS_KERNEL_CODE S weight_of(int64_t channel) const {
+    return parameter_at<T>(weight, channel, 1) + weight_offset;
+  }
+
   NORMOPS_KERNEL_CODE ChannelNorm<S> norm(Standardizer<S> group, int64_t channel) const {
-    return ChannelNorm<S>::of(group, parameter_at<T>(weight, channel, 1),
-                              parameter_at<T>(bias, channel, 0));
+    return ChannelNorm<S>::of(group, weight_of(channel), parameter_at<T>(bias, channel, 0));
   }
 
   NORMOPS_KERNEL_CODE ChannelNorm<S> norm_of_strand(int64_t strand) const {

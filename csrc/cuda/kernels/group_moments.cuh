@@ -34,7 +34,8 @@ inline void find_given_standardizers(const GroupNormArgs& args, void* groups) {
   const Statistics<void>& given = args.statistics;
   find_standardizers(
       args.problem, args.norm.eps,
-      {read(given.mean), read(given.variance), read(given.scale), read(given.offset)}, groups);
+      {read(given.mean), read(given.variance), read(given.scale), read(given.offset)},
+      /*given=*/true, groups);
 }
 
 }  // namespace normops::cuda

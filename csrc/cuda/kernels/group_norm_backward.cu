@@ -13,6 +13,7 @@ struct GroupNormBackward : DevicePass {
   using Channel = ChannelGradient<T, kActivation>;
   static constexpr bool kReadsGrad = true;
   static constexpr bool kRunsWhole = false;
+  static constexpr int kMostThreads = kBlockThreads;  // reading twice, it gains nothing from more
 
   Channel channel;
 
@@ -22,20 +23,20 @@ struct GroupNormBackward : DevicePass {
   }
 
   template <class Slice, class Io>
-  static NORMOPS_KERNEL_CODE State fold_with(ChannelNorm<S> norm, const Slice& slice,
-                                             const Io& io) {
+  NORMOPS_KERNEL_CODE State fold_with(ChannelNorm<S> norm, const Slice& slice, const Io& io) const {
     return slice.reduce(State{}, [&](State sums, auto at) {
-      return add_gradient<kActivation>(sums, norm, io.source_at(at), io.grad_at(at));
+      return add_gradient<kActivation>(sums, norm, io.source_at(at), io.grad_at(at),
+                                       channel.tables.ramp);
     });
   }
 
   NORMOPS_KERNEL_CODE auto recall(int64_t line) const { return channel.recall(line); }
 
   template <class Slice, class Io>
-  static NORMOPS_KERNEL_CODE void write(const Slice& slice, const Io& io,
-                                        typename Channel::Entry entry) {
-    io.write_steps(
-        slice, [&](auto at) { return Channel::apply(entry, io.source_at(at), io.grad_at(at)); });
+  NORMOPS_KERNEL_CODE void write(const Slice& slice, const Io& io,
+                                 typename Channel::Entry entry) const {
+    io.write_steps(slice,
+                   [&](auto at) { return channel.apply(entry, io.source_at(at), io.grad_at(at)); });
   }
 };
 
@@ -53,6 +54,7 @@ struct WholeGroupKernel {
   RowPlan plan;
   GradientSums<S>* partials;  // [samples, channels]
   S* shifts;                  // [samples, groups]
+  Op op{{}, {tables, nullptr}};
   SmallDivisor team{plan.team};
   Divisor blocks{plan.grid.cluster_blocks};
   int block_channels = static_cast<int>(divide_up(tables.group_channels.value, blocks.value));
@@ -86,16 +88,17 @@ struct WholeGroupKernel {
     const auto slice = find_slice();
     Held held(io, slice, find_slice);
 
-    const GradientSums<S> sums = Op::fold_with(own_norm(), slice, held);
+    const GradientSums<S> sums = op.fold_with(own_norm(), slice, held);
     GradientSums<S> total{};
     if (const Seat own = seat(); own.leads()) {
       partials[own.line] = sums;
-      total = sums.weighted(parameter_at<T>(tables.weight, channel_of(own), 1), tables.share);
+      total = sums.weighted(tables.weight_of(channel_of(own)), tables.share);
     }
     total = merge_team(total, static_cast<int>(blockDim.x));
     if (cluster_blocks > 1) {
       total = merge_stored(share_in_cluster(total, rank(), cluster_blocks), cluster_blocks);
     }
+    total = effective_means(args, total);
     if (threadIdx.x == 0 && rank() == 0) {
       shifts[group()] = total.h;
     }
@@ -105,7 +108,7 @@ struct WholeGroupKernel {
     const auto terms =
         GroupGradient<S>::of(args, Line<T>{group()}, tables.groups[group()], total, tables.share);
     const auto lined_up = held.line_up(io, find_slice, /*was_folded=*/true);
-    Op::write(lined_up, held, {own_norm(), terms});
+    op.write(lined_up, held, {own_norm(), terms});
   }
 
   NORMOPS_KERNEL_CODE ChannelNorm<S> own_norm() const {
@@ -152,7 +155,7 @@ template <>
 void Backend::run(const GroupNormBackwardArgs& args) {
   const Problem& problem = args.problem;
   const Scratch<Standardizer<double>> groups(problem.geometry.lines());  // or the narrower kind
-  find_standardizers(problem, args.norm.eps, args.statistics, groups.get());
+  find_standardizers(problem, args.norm.eps, args.statistics, args.statistics_given, groups.get());
   if (channels_are_last(problem)) {
     return differentiate_channels_last(args, groups.get());
   }

@@ -21,7 +21,7 @@ struct StrandSumsKernel {
     strand.look_up(norms, [&](int64_t line) { return tables.norm_of_strand(line); });
     GradientSums<S> sums[Io::kPack]{};
     strand.visit_all([&](int column, S x, S grad) {
-      sums[column] = add_gradient<kActivation>(sums[column], norms[column], x, grad);
+      sums[column] = add_gradient<kActivation>(sums[column], norms[column], x, grad, tables.ramp);
     });
     strand.sum_over_team(sums);
     strand.store_states(partials, [&](int column) { return sums[column]; });

@@ -94,8 +94,8 @@ struct NormalizeChannel {
 
   NORMOPS_KERNEL_CODE Entry recall(int64_t line) const { return tables.norm_of_strand(line); }
 
-  static NORMOPS_KERNEL_CODE S apply(Entry norm, S x, S /*grad*/) {
-    return activate<kActivation>(norm.affine(x));
+  NORMOPS_KERNEL_CODE S apply(Entry norm, S x, S /*grad*/) const {
+    return activate<kActivation>(norm.affine(x), tables.ramp);
   }
 };
 

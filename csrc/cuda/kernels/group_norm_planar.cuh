@@ -54,7 +54,7 @@ struct PlanarGroupNorm : GroupMoments<T> {
     io.write_packs(slice, [&](S(&values)[Io::kPack], Position first) {
       NORMOPS_UNROLL
       for (int i = 0; i < Io::kPack; ++i) {
-        values[i] = io.source_at({first.step + i, first.row + i});
+        values[i] = io.source_at(first.after(i));
       }
       if (first.row + Io::kPack <= plane_end) {
         NORMOPS_UNROLL
@@ -76,7 +76,7 @@ struct PlanarGroupNorm : GroupMoments<T> {
       }
       NORMOPS_UNROLL
       for (S& value : values) {
-        value = activate<kActivation>(value);
+        value = activate<kActivation>(value, tables.ramp);
       }
     });
   }
@@ -92,7 +92,8 @@ inline Problem by_group(Problem problem) {
   const bool has_gaps = problem.strides.has_gaps(channels);
   problem.geometry = {channels.lines(), channels.line_elements(), 1};
   if (has_gaps) {
-    problem.strides.outer[0] = {problem.channels / channels.span, channels.line_elements()};
+    problem.strides.outer[0] = {problem.strides.outer[0].size / channels.span,
+                                channels.line_elements()};
   } else {
     problem.strides = Strides::dense(problem.geometry);
   }

@@ -15,12 +15,13 @@ struct StandardizerKernel {
   Geometry geometry;
   Epsilon<S> eps;
   Statistics<const void> statistics;
+  bool is_given;
   Standardizer<S>* groups;
   int64_t count = geometry.lines();
   Divisor inner{geometry.inner}, run_length{geometry.inner == 1 ? geometry.reduced : geometry.span};
 
   NORMOPS_KERNEL_CODE bool is_lost(int64_t group) const {
-    return group < count && !statistics.scale &&
+    return group < count && !is_given &&
            eps.must_measure_again(Line<T>{group}.load(statistics.variance, 0));
   }
 
@@ -85,12 +86,12 @@ struct StandardizerKernel {
 }  // namespace
 
 void find_standardizers(const Problem& problem, double eps, Statistics<const void> statistics,
-                        void* groups) {
+                        bool given, void* groups) {
   with_dtype(problem.source.dtype, [&](auto element) {
     using T = decltype(element);
     using S = Compute<T>;
     launch(StandardizerKernel<T>{Buffers<T>(problem), problem.geometry, Epsilon<S>(eps), statistics,
-                                 static_cast<Standardizer<S>*>(groups)},
+                                 given, static_cast<Standardizer<S>*>(groups)},
            {Regime::Other, divide_up(problem.geometry.lines(), kBlockThreads), kBlockThreads,
             kRowSharedBytes});
   });

@@ -26,11 +26,12 @@ struct SumOverGroup : ChannelSums<T> {
   NORMOPS_KERNEL_CODE GradientSums<S> partial(int64_t group, int64_t i) const {
     const int64_t first_line = group * this->tables.group_channels.value;
     const int64_t channel = this->tables.channels.remainder(first_line) + this->chunks.quotient(i);
-    const S weight = parameter_at<T>(this->tables.weight, channel, 1);
+    const S weight = this->tables.weight_of(channel);
     return this->sums[first_line * this->chunks.value + i].weighted(weight, this->tables.share);
   }
 
   NORMOPS_KERNEL_CODE void emit(GradientSums<S> means, int64_t group) const {
+    means = effective_means(this->args, means);
     by_group[group] = GroupGradient<S>::of(this->args, Line<T>{group}, this->tables.groups[group],
                                            means, this->tables.share);
     this->shifts[group] = means.h;

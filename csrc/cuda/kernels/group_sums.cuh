@@ -22,8 +22,8 @@ struct GroupSums {
 // Adds an element to its channel's sums, in the first read.
 template <Activation kActivation, class S>
 NORMOPS_KERNEL_CODE GradientSums<S> add_gradient(GradientSums<S> sums, ChannelNorm<S> norm, S x,
-                                                 S grad) {
-  return sums.with(activation_backward<kActivation>(grad, norm.affine(x)),
+                                                 S grad, Ramp<S> ramp) {
+  return sums.with(activation_backward<kActivation>(grad, norm.affine(x), ramp),
                    norm.group.standardized(x));
 }
 
@@ -44,8 +44,8 @@ struct ChannelGradient {
     return {tables.norm_of_strand(line), by_group[tables.group_channels.quotient(line)]};
   }
 
-  static NORMOPS_KERNEL_CODE S apply(Entry entry, S x, S grad) {
-    const S g = activation_backward<kActivation>(grad, entry.norm.affine(x));
+  NORMOPS_KERNEL_CODE S apply(Entry entry, S x, S grad) const {
+    const S g = activation_backward<kActivation>(grad, entry.norm.affine(x), tables.ramp);
     return entry.norm.grad_input(x, g, entry.terms);
   }
 };

@@ -12,6 +12,8 @@ namespace normops::cuda {
 struct TilePosition {
   int index;  // in the tile
   int row;    // from the slice's first
+
+  NORMOPS_KERNEL_CODE TilePosition after(int /*none*/) const { return *this; }
 };
 
 // A thread has every team-th row of one column.
@@ -60,6 +62,13 @@ struct TileSlice : SlicePlace {
     });
     return merge_interleaved(state, lanes, lane, team, member, merge_slots);
   }
+
+  template <class State, class Prepare, class Absorb>
+  NORMOPS_KERNEL_CODE State reduce_packs(State empty, const Prepare& prepare,
+                                         const Absorb& absorb) const {
+    return reduce(empty,
+                  [&](State state, TilePosition at) { return absorb(state, prepare(at), 0); });
+  }
 };
 
 // The buffers of a tile. A thread reads and writes only its own elements, between the barriers
@@ -69,6 +78,7 @@ struct SharedTile {
   using S = typename Io::S;
   using R = typename Io::R;
   using V = Compute<S>;
+  static constexpr int kPack = 1;
 
   S* source;
   S* grad;
@@ -99,6 +109,15 @@ struct SharedTile {
       for (int i = 0; i < kBatch; ++i) {
         result[batch[i].index] = values[i];
       }
+    });
+  }
+
+  template <class Fill>
+  NORMOPS_KERNEL_CODE void write_packs(const TileSlice& slice, const Fill& fill) const {
+    write_steps(slice, [&](TilePosition at) {
+      V values[kPack];
+      fill(values, at);
+      return values[0];
     });
   }
 };

@@ -1,6 +1,9 @@
 // Reading and writing operands by their role.
 #pragma once
 
+#include <algorithm>
+#include <iterator>
+
 #include "core/problem.h"
 #include "cuda/divisor.cuh"
 #include "cuda/pack.cuh"
@@ -18,6 +21,11 @@ struct Gaps {
         first_size(problem.strides.outer[0].size),
         second_size(problem.strides.outer[1].size),
         strides(problem.strides) {}
+
+  bool start_rows_at_multiples_of(int elements) const {
+    return !exist || std::all_of(std::begin(strides.outer), std::end(strides.outer),
+                                 [&](Strides::Dim dim) { return dim.stride % elements == 0; });
+  }
 
   // Of the element at `outer`, `step` and 0.
   NORMOPS_KERNEL_CODE int64_t offset_of(int64_t outer, int64_t step) const {
@@ -61,8 +69,8 @@ struct Buffers {
 };
 
 // An operand that is not full is in the source's type T or in float32.
-template <class T, Role kRole>
-NORMOPS_KERNEL_CODE void store_at(Output<kRole> operand, int64_t index, Compute<T> value) {
+template <class T>
+NORMOPS_KERNEL_CODE void store_at(Buffer<void> operand, int64_t index, Compute<T> value) {
   if (operand && operand.dtype == DType::Float32) {
     static_cast<float*>(operand.data)[index] = static_cast<float>(value);
   } else if (operand) {
@@ -71,14 +79,14 @@ NORMOPS_KERNEL_CODE void store_at(Output<kRole> operand, int64_t index, Compute<
 }
 
 template <class T>
-NORMOPS_KERNEL_CODE Compute<T> parameter_at(Input<Role::PerChannel> parameter, int64_t channel,
+NORMOPS_KERNEL_CODE Compute<T> parameter_at(Buffer<const void> parameter, int64_t index,
                                             Compute<T> if_absent) {
   if (!parameter) {
     return if_absent;
   }
   return parameter.dtype == DType::Float32
-             ? load_parameter(static_cast<const float*>(parameter.data) + channel)
-             : widen(load_parameter(static_cast<const T*>(parameter.data) + channel));
+             ? load_parameter(static_cast<const float*>(parameter.data) + index)
+             : widen(load_parameter(static_cast<const T*>(parameter.data) + index));
 }
 
 // The `lines` of core/passes/pass.h, of which a thread has one.

@@ -12,6 +12,9 @@
 //   Factors recall(line)                for one whose state was emitted by an earlier launch
 //   void write(slice, io, Factors)
 //
+// A pass that has work for each pack, such as loading its parameters, uses `slice.reduce_packs` and
+// `io.write_packs`. A pack has Io::kPack positions, which is one in a tile.
+//
 // shared_pass.cuh makes one of these from a pass that is written for both devices.
 #pragma once
 
@@ -37,6 +40,8 @@ NORMOPS_KERNEL_CODE unsigned block_number(Phase phase) {
 
 struct DevicePass : Pass {
   static constexpr bool kRunsWhole = true;  // if not, it needs neither `emit` nor `finish`
+  // In a block of rows. Fewer leave each more registers, and split shorter rows.
+  static constexpr int kMostThreads = kMostRowThreads;
 
   template <class Slice>
   NORMOPS_KERNEL_CODE void prefetch(const Slice& /*slice*/) const {}
@@ -55,9 +60,10 @@ template <class Op, class Io>
 Footprint footprint_of(const Io& io) {
   constexpr int kSource = sizeof(typename Io::S);
   constexpr int kResult = kSeparateResult<Op, Io> ? sizeof(typename Io::R) : 0;
-  return {Io::kPack, kThreadPacks<Op::kReadsGrad, Io>,
-          kSource,   (Op::kReadsGrad ? 2 : 1) * kSource + kResult,
-          io.skew,   Op::kRunsWhole};
+  return {Io::kPack,     kThreadPacks<Op::kReadsGrad, Io>,
+          kSource,       (Op::kReadsGrad ? 2 : 1) * kSource + kResult,
+          io.skew,       Op::kMostThreads,
+          Op::kRunsWhole};
 }
 
 // Where a slice lies. A thread beyond the last line gets an empty slice of a line that exists, so

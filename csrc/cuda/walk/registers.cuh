@@ -9,6 +9,8 @@ namespace normops::cuda {
 struct Position {
   int step;  // which of the thread's elements
   int row;   // from the slice's first
+
+  NORMOPS_KERNEL_CODE Position after(int steps) const { return {step + steps, row + steps}; }
 };
 
 // Which slice a thread works on, and with whom.
@@ -114,6 +116,19 @@ struct RegisterSlice : SlicePlace {
     for_each_pack([&](int pack, int start) { state = fold_pack(pack, start, state, absorb); });
     return merge_members(state);
   }
+
+  // Folds by absorb(state, prepare(the pack's first position), place in the pack).
+  template <class State, class Prepare, class Absorb>
+  NORMOPS_KERNEL_CODE State reduce_packs(State state, const Prepare& prepare,
+                                         const Absorb& absorb) const {
+    for_each_pack([&](int pack, int start) {
+      const auto prepared = prepare(Position{pack * kPack, start});
+      state = fold_pack(pack, start, state, [&](State so_far, Position at) {
+        return absorb(so_far, prepared, at.step % kPack);
+      });
+    });
+    return merge_members(state);
+  }
 };
 
 template <class Op, class Io>
@@ -163,7 +178,7 @@ class Registers {
     write_packs(slice, [&](V(&values)[kPack], Position first) {
       NORMOPS_UNROLL
       for (int i = 0; i < kPack; ++i) {
-        values[i] = value(Position{first.step + i, first.row + i});
+        values[i] = value(first.after(i));
       }
     });
   }

@@ -10,9 +10,7 @@ struct RowKernel {
   using Plan = RowPlan;
   using State = typename Op::State;
   using Held = Registers<Op, Io>;
-  // A pass that reads twice in any case gains nothing from a large block, and may need its
-  // registers.
-  static constexpr int kMostThreads = Op::kRunsWhole ? kMostRowThreads : kBlockThreads;
+  static constexpr int kMostThreads = Op::kMostThreads;
   static constexpr int kLeastBlocks = kMostThreads == kBlockThreads ? 3 : 1;
 
   Op op;

@@ -81,6 +81,7 @@ struct ThreadSlice {
 template <class Op, class T>
 struct SharedPass : Op {
   static constexpr bool kRunsWhole = true;
+  static constexpr int kMostThreads = kMostRowThreads;
   using State = typename Op::State;
   using Factors = typename Op::Factors;
 

@@ -1,5 +1,5 @@
 // Strided lines that are read twice in any case. A thread owns a pack of columns and runs down
-// their rows, with what it knows of each column in registers. The source has no gaps.
+// their rows, with what it knows of each column in registers.
 #pragma once
 
 #include "cuda/divisor.cuh"
@@ -13,6 +13,7 @@ struct Track {
   int64_t line;   // of its first column
   int64_t begin;  // in the buffers
   int64_t chunk;
+  int64_t first_row;  // counted over all samples
   int rows, columns;
 };
 
@@ -27,7 +28,8 @@ struct Strands {
   Divisor packs{plan.packs}, chunks{plan.chunks};
   int tracks = kBlockThreads / plan.team;
   bool is_aligned = geometry.inner % kPack == 0 && skew_of(io.source.data) == 0 &&
-                    skew_of(io.grad.data) == 0 && skew_of(io.result) == 0;
+                    skew_of(io.grad.data) == 0 && skew_of(io.result) == 0 &&
+                    io.gaps.start_rows_at_multiples_of(kPack);
 
   NORMOPS_KERNEL_CODE Track track(unsigned block, int place) const {
     const int64_t number = int64_t{block} * tracks + place;
@@ -40,7 +42,9 @@ struct Strands {
     const int64_t first_row = chunk * plan.chunk_rows;
     const int64_t column = (number - piece * packs.value) * kPack;
     return {sample * geometry.inner + column,
-            (sample * geometry.reduced + first_row) * geometry.inner + column, chunk,
+            (sample * geometry.reduced + first_row) * geometry.inner + column,
+            chunk,
+            sample * geometry.reduced + first_row,
             static_cast<int>(smaller<int64_t>(plan.chunk_rows, geometry.reduced - first_row)),
             static_cast<int>(smaller<int64_t>(kPack, geometry.inner - column))};
   }
@@ -54,8 +58,8 @@ struct Strands {
 };
 
 // One thread's share of a track: every team-th row. It holds a batch of them at a time, and starts
-// by loading the first.
-template <class Io, bool kReadsGrad>
+// by loading the first. With kHasRowGaps, the source's rows are where its gaps have `outer`.
+template <class Io, bool kReadsGrad, bool kHasRowGaps = false>
 class Strand {
  public:
   static constexpr int kPack = Io::kPack;
@@ -142,6 +146,15 @@ class Strand {
     for_each_batch([&] { visit_batch(visit); });
   }
 
+  // Calls visit(row, sources, grads) for each row of those, with a pack of the last two.
+  template <class Visit>
+  NORMOPS_KERNEL_CODE void visit_rows(const Visit& visit) {
+    for_each_batch([&] {
+      for_each_row(
+          [&](int step, int64_t /*index*/) { visit(row_of(step), source_[step], grad_[step]); });
+    });
+  }
+
   // Writes value(column, source, grad) for each of those elements.
   template <class Value>
   NORMOPS_KERNEL_CODE void write_all(const Value& value) {
@@ -165,6 +178,10 @@ class Strand {
   }
   NORMOPS_KERNEL_CODE int member() const {
     return static_cast<int>(threadIdx.x) >> (__ffs(all_.tracks) - 1);
+  }
+
+  NORMOPS_KERNEL_CODE int64_t row_of(int step) const {
+    return track_.first_row + row_ + step * team();
   }
 
   template <class Body>
@@ -201,21 +218,26 @@ class Strand {
   }
 
   NORMOPS_KERNEL_CODE void load() {
-    load(source_, all_.io.source);
+    load(source_, all_.io.source, kHasRowGaps && all_.io.gaps.exist);
     if constexpr (kReadsGrad) {
-      load(grad_, all_.io.grad);
+      load(grad_, all_.io.grad, false);
     }
   }
 
   template <class T>
-  NORMOPS_KERNEL_CODE void load(Pack<T, kPack> (&packs)[kBatch], const Source<T>& source) const {
+  NORMOPS_KERNEL_CODE void load(Pack<T, kPack> (&packs)[kBatch], const Source<T>& source,
+                                bool has_gaps) const {
+    const auto placed = [&](int step, int64_t index) {
+      const int64_t row = row_of(step);
+      return has_gaps ? index - row * all_.geometry.inner + all_.io.gaps.offset_of(row, 0) : index;
+    };
     if (all_.is_aligned) {
       for_each_row([&](int step, int64_t index) {
-        packs[step] = Pack<T, kPack>::template load<true>(source, index);
+        packs[step] = Pack<T, kPack>::template load<true>(source, placed(step, index));
       });
     } else {
       for_each_row([&](int step, int64_t index) {
-        packs[step] = Pack<T, kPack>::gather(source.data + index, track_.columns);
+        packs[step] = Pack<T, kPack>::gather(source.data + placed(step, index), track_.columns);
       });
     }
   }

@@ -63,6 +63,17 @@ class Walk {
     }
   }
 
+  // The same for the pass op_with(table), which recalls each line from that table of Factors. It is
+  // null if there is no need for one.
+  template <class Factors, class Emitter = Op, class OpWith>
+  void run_with_table(const OpWith& op_with) const {
+    if (!Op::kWrites || !merges_apart()) {
+      return run<Emitter>(op_with(nullptr));
+    }
+    const Scratch<Factors> table(geometry_.lines());
+    run<Emitter>(op_with(table.get()));
+  }
+
  private:
   void start(const Op& op, Phase phase, State* partials, Turn turn) const {
     auto plan = plan_;
@@ -90,13 +101,11 @@ void with_walk(const Geometry& geometry, const Io& io, const Body& body) {
 // Runs one of core/passes/.
 template <class Source, class Result, class Op>
 void run_pass(const Problem& problem, const Op& op) {
-  const Divisor span(problem.geometry.span);
+  using Factors = typename Op::Factors;
   const auto run = [&](const auto& walk) {
-    if (!Op::kWrites || !walk.merges_apart()) {
-      return walk.run({op, nullptr, span});
-    }
-    const Scratch<typename Op::Factors> by_line(problem.geometry.lines());
-    walk.run({op, by_line.get(), span});
+    walk.template run_with_table<Factors>([&](Factors* by_line) {
+      return SharedPass<Op, Source>{op, by_line, Divisor(problem.geometry.span)};
+    });
   };
   with_walk<SharedPass<Op, Source>>(problem.geometry, Buffers<Source, Result>(problem), run);
 }

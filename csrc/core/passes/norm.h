@@ -1,12 +1,12 @@
-// GroupNorm's arithmetic, once a group's moments are known.
+// The arithmetic that the norms share, once a line's moments are known.
 //
-// With h the standardized input, g the gradient before the activation, and M elements in a group:
+// With h the standardized input, g the gradient before the activation, and M elements in a line:
 //
 //   grad_bias   = sum(g)        grad_weight = sum(g h)
 //   grad_input  = (g weight - mean(g weight) - h mean(g h weight)) / deviation
 //               + (grad_mean + 2 h deviation grad_variance) / M
 //
-// So the backward pass takes sums for each channel, and then writes grad_input.
+// So the backward pass takes sums first, and then writes grad_input.
 #pragma once
 
 #include "core/kernels.h"
@@ -66,6 +66,9 @@ struct Standardizer {
 
   NORMOPS_INLINE V centered(V x) const { return multiply_add(x, scale, -mean); }
   NORMOPS_INLINE V standardized(V x) const { return centered(x) * inverse_deviation; }
+  NORMOPS_INLINE V affine(V x, V weight, V bias) const {
+    return multiply_add(standardized(x), weight, bias);
+  }
 };
 
 // `lines` is as in pass.h.
@@ -116,19 +119,30 @@ NORMOPS_INLINE GradientSums<V> merge(GradientSums<V> a, GradientSums<V> b) {
   return {a.g + b.g, a.gh + b.gh, a.h + b.h};
 }
 
+// Given statistics do not move with the input, and do not center it.
+template <class V>
+NORMOPS_INLINE GradientSums<V> effective_means(const GroupNormBackwardArgs& args,
+                                               GradientSums<V> means) {
+  return args.statistics_given ? GradientSums<V>{} : means;
+}
+
 // What a group adds to its grad_input: (h * slope + offset) * scale.
 template <class V>
 struct GroupGradient {
   V slope, offset;
 
-  // `share` is 1 / M.
+  static NORMOPS_INLINE GroupGradient of(Standardizer<V> group, GradientSums<V> means) {
+    return {-group.inverse_deviation * (means.gh - means.h * means.g),
+            -group.inverse_deviation * means.g};
+  }
+
+  // With the gradients of the statistics. `share` is 1 / M.
   template <class Lines>
   static NORMOPS_KERNEL_CODE GroupGradient of(const GroupNormBackwardArgs& args, const Lines& lines,
                                               Standardizer<V> group, GradientSums<V> means,
                                               V share) {
     const V unscale = unit_scale(group.scale);
-    V slope = -group.inverse_deviation * (means.gh - means.h * means.g);
-    V offset = -group.inverse_deviation * means.g;
+    auto [slope, offset] = of(group, means);
     if (args.grad_variance) {
       const V per_element = 2 * share * lines.load(args.grad_variance, 0);
       slope += per_element / group.inverse_deviation * unscale * unscale;
@@ -140,7 +154,7 @@ struct GroupGradient {
   }
 };
 
-// The steps for the elements of one channel.
+// The steps for the elements of a line that have the same weight and bias.
 template <class V>
 struct ChannelNorm {
   Standardizer<V> group;

@@ -1,0 +1,104 @@
+// What LayerNorm and RMSNorm add to norm.h. RMSNorm takes the mean to be zero.
+#pragma once
+
+#include "core/passes/norm.h"
+
+namespace normops {
+
+// As fold_moments, with the mean square as the variance.
+template <class V, class Slice>
+NORMOPS_KERNEL_CODE auto fold_mean_square(const Slice& slice, ScalarOf<V> least) {
+  const auto fold_at = [&](const auto& scales) NORMOPS_BODY {
+    const auto add = [](Sum<V> sum, Element<V> element, V scale) NORMOPS_BODY {
+      const V x = element.x * scale;
+      return Sum<V>{multiply_add(x, x, sum.total)};
+    };
+    const auto summarize = [&](V scale, Sum<V> squares) NORMOPS_BODY {
+      const V count = splat<V>(slice.length());
+      return Moments<V>{count, V{}, V{}, squares.total / count, scale};
+    };
+    return slice.each(summarize, scales, slice.reduce(StartFrom<Sum<V>>{}, add, scales));
+  };
+  return fold_in_range<V>(
+      slice, fold_at, [&](Moments<V> state) NORMOPS_BODY { return state.is_well_scaled(least); });
+}
+
+// The backward pass's state. Every part of a line has the same standardizer.
+template <class V>
+struct LineSums {
+  Standardizer<V> line;
+  GradientSums<V> sums;  // with the gradient times the weight
+};
+
+template <class V>
+NORMOPS_INLINE LineSums<V> merge(LineSums<V> a, LineSums<V> b) {
+  return {a.line, merge(a.sums, b.sums)};
+}
+
+template <class V>
+struct LineGradient {
+  Standardizer<V> line;
+  GroupGradient<V> terms;
+
+  NORMOPS_INLINE V grad_input(V x, V g, V weight) const {
+    return ChannelNorm<V>::of(line, weight, V{}).grad_input(x, g, terms);
+  }
+};
+
+template <class V>
+struct LayerNormMath {
+  using S = ScalarOf<V>;
+
+  Epsilon<S> eps;
+  Ramp<S> ramp;
+  Activation activation;
+  bool is_centered;
+  S share;  // of an element in its line
+
+  template <class Args>
+  explicit LayerNormMath(const Args& args)
+      : eps(args.norm.eps),
+        ramp(args.norm.template ramp<S>()),
+        activation(args.norm.activation),
+        is_centered(args.is_centered),
+        share(static_cast<S>(1 / static_cast<double>(args.problem.geometry.reduced))) {}
+
+  template <class Slice>
+  NORMOPS_KERNEL_CODE auto moments_of(const Slice& slice) const {
+    return is_centered ? fold_moments<V>(slice, eps.least_square)
+                       : fold_mean_square<V>(slice, eps.least_square);
+  }
+
+  NORMOPS_INLINE Standardizer<V> standardizer_of(Moments<V> moments) const {
+    return Standardizer<V>::of(moments, eps);
+  }
+
+  NORMOPS_INLINE LineGradient<V> gradient_of(LineSums<V> state) const {
+    const GradientSums<V> means = state.sums.weighted(splat<V>(1), splat<V>(share));
+    const GradientSums<V> uncentered{V{}, means.gh, V{}};
+    return {state.line, GroupGradient<V>::of(state.line, is_centered ? means : uncentered)};
+  }
+};
+
+// Adds an element to the gradients of its bias and its weight.
+template <class V>
+NORMOPS_INLINE SumPair<V> add_to_parameters(SumPair<V> sums, V g, V h) {
+  return {sums.first + g, multiply_add(g, h, sums.second)};
+}
+
+// A backward pass that cannot hold whole lines needs their moments first. This is the call that
+// stores them in `values`, which has room for three numbers for each line.
+template <class S>
+LayerNormArgs measuring(const LayerNormBackwardArgs& args, S* values) {
+  const Problem& problem = args.problem;
+  const auto field = [&](int64_t index) {
+    return Output<Role::PerLine>{values + index * problem.geometry.lines(),
+                                 kIsFloat32<S> ? DType::Float32 : DType::Float64};
+  };
+  return {{problem.geometry, problem.strides, problem.source},
+          {{args.norm.eps}, {}, {}},
+          args.is_centered,
+          {field(0), field(1), field(2)}};
+}
+
+}  // namespace normops

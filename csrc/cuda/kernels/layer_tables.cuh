@@ -1,0 +1,127 @@
+// What the kernels of LayerNorm and RMSNorm share: their parameters and activation, a pack at a
+// time. The options are chosen at run time, which costs a pack one branch that no warp splits on.
+#pragma once
+
+#include "core/passes/layer_norm.h"
+#include "cuda/walk/pass.cuh"
+
+namespace normops::cuda {
+
+// The parameters of a pack take the registers that a larger block would not have.
+inline constexpr int kLayerNormThreads = 512;
+
+template <class T>
+struct LayerTables : LayerNormMath<Compute<T>> {
+  using S = Compute<T>;
+
+  Input<Role::PerPosition> weight, bias;
+  S weight_offset;
+  int64_t length;
+  Divisor sample_strands;
+
+  template <class Args>
+  explicit LayerTables(const Args& args)
+      : LayerNormMath<S>(args),
+        weight(args.norm.weight),
+        bias(args.norm.bias),
+        weight_offset(static_cast<S>(args.norm.weight_offset)),
+        length(args.problem.geometry.reduced),
+        sample_strands(args.problem.sample_strands()) {}
+
+  NORMOPS_KERNEL_CODE bool activates() const { return this->activation != Activation::None; }
+
+  NORMOPS_KERNEL_CODE S weight_at(int64_t index) const {
+    return parameter_at<T>(weight, index, 1) + weight_offset;
+  }
+  NORMOPS_KERNEL_CODE S bias_at(int64_t index) const { return parameter_at<T>(bias, index, -0.0); }
+
+  // Of the parameters for a slice's first row.
+  NORMOPS_KERNEL_CODE int64_t index_of(const SlicePlace& slice) const {
+    return sample_strands.quotient(slice.line) * length + slice.first_row;
+  }
+
+  // For the pack that starts at `row` of the `rows` from `index` on. Those outside get any value.
+  template <int kSize>
+  NORMOPS_KERNEL_CODE void load_weights(S (&values)[kSize], int64_t index, int row,
+                                        int rows) const {
+    load(values, weight, 1, index, row, rows);
+    NORMOPS_UNROLL
+    for (S& value : values) {
+      value += weight_offset;
+    }
+  }
+
+  template <int kSize>
+  NORMOPS_KERNEL_CODE void load_biases(S (&values)[kSize], int64_t index, int row, int rows) const {
+    load(values, bias, -0.0, index, row, rows);
+  }
+
+  template <int kSize>
+  NORMOPS_KERNEL_CODE void activate_all(S (&z)[kSize]) const {
+    for_each_with_activation<kSize>(
+        [&](auto kind, int i) { z[i] = activate<decltype(kind)::value>(z[i], this->ramp); });
+  }
+
+  // Takes the gradients to the activation's input, which is z_of(i).
+  template <int kSize, class ZOf>
+  NORMOPS_KERNEL_CODE void undo_activation(S (&grads)[kSize], const ZOf& z_of) const {
+    for_each_with_activation<kSize>([&](auto kind, int i) {
+      grads[i] = activation_backward<decltype(kind)::value>(grads[i], z_of(i), this->ramp);
+    });
+  }
+
+ private:
+  template <int kSize, class Step>
+  NORMOPS_KERNEL_CODE void for_each_with_activation(const Step& step) const {
+    const auto run = [&](auto kind) {
+      NORMOPS_UNROLL
+      for (int i = 0; i < kSize; ++i) {
+        step(kind, i);
+      }
+    };
+    if (this->activation == Activation::Silu) {
+      run(std::integral_constant<Activation, Activation::Silu>{});
+    } else if (this->activation == Activation::Gelu) {
+      run(std::integral_constant<Activation, Activation::Gelu>{});
+    } else if (this->activation == Activation::GeluTanh) {
+      run(std::integral_constant<Activation, Activation::GeluTanh>{});
+    } else if (activates()) {
+      run(std::integral_constant<Activation, kRamp>{});
+    }
+  }
+
+  template <int kSize>
+  static NORMOPS_KERNEL_CODE void load(S (&values)[kSize], Buffer<const void> parameter,
+                                       S if_absent, int64_t index, int row, int rows) {
+    if constexpr (kSize > 1) {
+      if (parameter && is_inside<kSize>(row, rows)) {
+        const bool is_wide = sizeof(T) < sizeof(S) && parameter.dtype == DType::Float32;
+        if (is_wide ? load_if_aligned<S>(values, parameter, index + row)
+                    : load_if_aligned<T>(values, parameter, index + row)) {
+          return;
+        }
+      }
+    }
+    NORMOPS_UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      values[i] =
+          parameter_at<T>(parameter, index + larger(smaller(row + i, rows - 1), 0), if_absent);
+    }
+  }
+
+  template <class Stored, int kSize>
+  static NORMOPS_KERNEL_CODE bool load_if_aligned(S (&values)[kSize], Buffer<const void> parameter,
+                                                  int64_t index) {
+    const Source<Stored> source{static_cast<const Stored*>(parameter.data), 0};
+    const bool is_aligned = skew_of(source.data, index) == 0;
+    if (is_aligned) {
+      Pack<Stored, kSize>::template load<true>(source, index).widen_into(values);
+    }
+    return is_aligned;
+  }
+};
+
+// Writes the parameters' gradients, given each line's standardizer.
+void sum_positions(const LayerNormBackwardArgs& args, const void* standardizers);
+
+}  // namespace normops::cuda
