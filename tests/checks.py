@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from support import ops
 
+from torch_normops._activations import activate
 from torch_normops._check import accuracy, reference
 
 
@@ -127,7 +128,20 @@ def exact_group_norm(x, groups, *arguments, **options):
     return y, mean + centre, variance
 
 
-def check_group_norm_results(results, x, groups, weight, bias, eps, activation):
+def size_of_weight(weight, offset, x):
+    return 1 if weight is None else (reference.by_channel(weight, x) + offset).abs()
+
+
+def away_from_the_kink(grad, activation, z, error):
+    """Zero where rounding may put z on either side of it, and so give either slope."""
+    if activation not in ("relu", "leaky_relu"):
+        return grad
+    return grad.clone().masked_fill_(z.abs() <= 2 * error, 0)
+
+
+def check_group_norm_results(
+    results, x, groups, weight, bias, eps, activation, offset=0.0, slope=0.01
+):
     """Returns the exact standardized input, its tolerance and the exact variance."""
     y, our_mean, our_variance = results
     plain, mean, variance = exact_group_norm(x, groups, eps=eps)
@@ -136,9 +150,9 @@ def check_group_norm_results(results, x, groups, weight, bias, eps, activation):
     if weight is None and bias is None and activation == "none":
         assert_within(y, plain, accuracy.group_norm_bound(plain, mean, variance, eps, x.dtype))
     else:
-        affine = exact_group_norm(x, groups, weight, bias, eps)[0]
-        exact = exact_group_norm(x, groups, weight, bias, eps, activation)[0]
-        scale = 1 if weight is None else reference.by_channel(weight.abs(), x)
+        affine = exact_group_norm(x, groups, weight, bias, eps, "none", offset)[0]
+        exact = activate(affine, activation, slope)
+        scale = size_of_weight(weight, offset, x)
         # No activation is steeper than 1.13; the affine step and the result round once more.
         rounding = accuracy.ulp(exact, x.dtype) + 4 * accuracy.ulp(affine, compute)
         assert_within(y, exact, 1.13 * scale * tolerance + rounding)
@@ -155,13 +169,30 @@ def check_group_norm_results(results, x, groups, weight, bias, eps, activation):
 
 
 def check_group_norm(
-    x, groups, weight=None, bias=None, eps=1e-5, activation="none", grad=None, *, patterned=False
+    x,
+    groups,
+    weight=None,
+    bias=None,
+    eps=1e-5,
+    activation="none",
+    grad=None,
+    *,
+    patterned=False,
+    weight_offset=0.0,
+    negative_slope=0.01,
 ):
     """`patterned` says that the input or the gradient is not noise. Rounding errors then add up
     in the parameters' gradients, which are held to the sum of their terms' sizes instead.
     """
     grad = torch.randn(x.shape).to(x.dtype) if grad is None else grad
-    inputs, options = [x, weight, bias], (eps, activation)
+    inputs, options = [x, weight, bias], (eps, activation, weight_offset, negative_slope)
+    scale = size_of_weight(weight, weight_offset, x)
+    if "relu" in activation and x.numel():
+        z = exact_group_norm(x, groups, weight, bias, eps, "none", weight_offset)[0]
+        error = accuracy.group_norm_bound(
+            *exact_group_norm(x, groups, eps=eps), eps, statistics_dtype(x)
+        )
+        grad = away_from_the_kink(grad, activation, z, scale * error)
     y, *grads = with_gradients(
         lambda x, w, b: ops.group_norm(x, groups, w, b, *options)[0], inputs, grad
     )
@@ -186,23 +217,35 @@ def check_group_norm(
     # A group that is NaN still has a share in the bias's gradient, with no allowance of its own.
     tolerance = tolerance.nan_to_num(1e-13 if x.dtype == torch.float64 else 1e-5)
     tolerance = tolerance * (10 if x.dtype == torch.float64 else 1)
-    scale = 1 if weight is None else reference.by_channel(weight.abs(), x)
     weighted = (grad.double().abs() * scale).unflatten(1, (groups, -1)).flatten(2)
     terms = [reference.by_group(weighted.amax(2) / (variance + eps).sqrt(), x)]
     bounds = [terms[0] * tolerance]
     steepness = 1 if activation == "none" else 1 + scale
-    others = [0, *range(2, x.dim())]
     for parameter, factor in ((weight, plain.abs().clamp_min(1)), (bias, 1)):
         if parameter is not None:
+            others = [0] * (parameter.dim() == 1) + [*range(2, x.dim())]
             sizes = grad.double().abs() * factor
-            terms.append(sizes.amax(others))
-            whole_sum = (sizes * tolerance * steepness).sum(others)
-            bounds.append(whole_sum if patterned else terms[-1] * tolerance.amax(others))
+            term, bound = bound_of_sum(sizes, tolerance, others, steepness if patterned else None)
+            terms.append(term)
+            bounds.append(bound)
+    assert_gradients_within(grads, exact_grads, terms, bounds)
+    return y, *grads
+
+
+def bound_of_sum(sizes, tolerance, dims, steepness=None):
+    """Its largest term, and its bound. With a `steepness`, the terms' errors may all add up."""
+    dims, sizes, tolerance = [*dims, -1], sizes[..., None], tolerance[..., None]  # never no dims
+    term = sizes.amax(dims)
+    if steepness is None:
+        return term, term * tolerance.amax(dims)
+    return term, (sizes * tolerance * torch.as_tensor(steepness)[..., None]).sum(dims)
+
+
+def assert_gradients_within(grads, exact_grads, terms, bounds):
     for ours, theirs, term, bound in zip(grads, exact_grads, terms, bounds, strict=True):
         # A sum can outgrow its terms, and must still be rounded to its dtype.
         rounding = 2 * accuracy.ulp(torch.maximum(term, theirs.abs()), ours.dtype)
         assert_within(ours, theirs, bound + rounding)
-    return y, *grads
 
 
 def check_widened_group_norm(x, groups, weight, bias, activation="none"):

@@ -11,7 +11,7 @@ REGIMES = ["Rows", "Columns", "ShortRows", "NarrowColumns"]
 KEEPINGS = ["Nowhere", "InTile", "InResult", "InUnit"]
 FLAGS = ["streams", "is_written_soon", "joins", "remembers", "splits_units"]
 SIZES = ["block_strands", "wave_strands", "unit_strands", "tile_strands", "tile_length"]
-SIZES += ["pieces", "bands"]
+SIZES += ["pieces", "bands", "batch_units"]
 
 
 class Plan(ctypes.Structure):

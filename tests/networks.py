@@ -28,6 +28,9 @@ class Everything(Normalizations):
         return (
             *(head(y) for head in self.heads),
             functional.group_norm(x, 1, activation="gelu_tanh"),
+            functional.layer_norm(x, (4,), self.norm.weight, self.norm.bias, dim=1),
+            functional.add_layer_norm(x, y, (5, 6), activation="silu")[0],
+            functional.instance_norm(x, weight=self.norm.weight, activation="silu"),
             functional.softmax(y, (0, 2)),
             functional.log_softmax(y, (2, 3)),
             functional.normalize(y[:, ::2], dim=(1, 3)),

@@ -13,7 +13,7 @@ from torch_normops._check.measure import devices
 ops = torch.ops.normops
 HAS_GPU = "cuda" in devices()
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
-ACTIVATIONS = ["none", "silu", "gelu", "gelu_tanh"]
+ACTIVATIONS = ["none", "relu", "leaky_relu", "silu", "gelu", "gelu_tanh"]
 
 # NaNs that trip code which works on bits, from those of infinity and of all but the sign.
 NAN_BITS = {
@@ -56,6 +56,14 @@ SAMPLEWISE = {
     "amin": lambda x: ops.amin(x, [1]),
     "group_norm": lambda x: ops.group_norm(x, math.gcd(x.size(1), 6))[0],
     "group_norm_silu": lambda x: ops.group_norm(x, 1, activation="silu")[0],
+    "layer_norm": lambda x: ops.layer_norm(x, [1]),
+    "add_rms_norm_silu": lambda x: ops.add_rms_norm(
+        x,
+        x.detach(),
+        [1],
+        torch.arange(x.size(1), device=x.device).float().cos(),
+        activation="silu",
+    )[0],
 }
 
 

@@ -23,11 +23,20 @@ INT64_MAX = 2**63 - 1
 def valid_arguments(op):
     described = _ops.OPERATORS[op._opname]
     per_line = (2, 3) if described.lines is Lines.GROUPS else (2, 5)
-    shapes = {Role.FULL: (2, 6, 5), Role.PER_LINE: per_line, Role.PER_CHANNEL: (6,)}
+    shapes = {
+        Role.FULL: (2, 6, 5),
+        Role.PER_LINE: per_line,
+        Role.PER_CHANNEL: (6,),
+        Role.PER_POSITION: (6,),
+    }
     values = {
         "num_groups": 3,
         "eps": 1e-5,
         "activation": "silu",
+        "weight_offset": 1.0,
+        "negative_slope": 0.1,
+        "centered": True,
+        "statistics_given": False,
         "output_mask": [True] * 3,
         "axes": [1],
         "dim": [1],
@@ -66,7 +75,9 @@ MISTAKES = {
     "num_groups": [0, -1, -3, 4, 12, 2**32 + 3, INT64_MAX, -INT64_MAX - 1],
     "eps": [math.nan],
     "correction": [math.nan],
-    "activation": ["", "relu", "SiLU", "silu\0"],
+    "weight_offset": [math.nan],
+    "negative_slope": [math.nan],
+    "activation": ["", "tanh", "SiLU", "silu\0"],
     "axes": [*BAD_DIMS, [0, 2], [1, 0], [-2], [-1, 0], [INT64_MAX, -INT64_MAX - 1]],
     "dim": BAD_DIMS,
     "dtype": UNSUPPORTED_DTYPES,
@@ -89,8 +100,10 @@ def mistakes(op_name, name):
 
 
 def can_be_wrong(_op, argument):
-    takes_any_value = {"keepdim: bool", "root: bool", "output_mask: List[bool]", "mean: float"}
-    return f"{argument.name}: {argument.type}" not in takes_any_value
+    return "bool" not in str(argument.type) and (argument.name, str(argument.type)) != (
+        "mean",
+        "float",
+    )
 
 
 def arguments_where(wanted):
@@ -223,7 +236,7 @@ def test_nothing_to_reduce(op_name, device):
 def test_result_too_large_for_any_machine(op_name):
     """Expanded, the input itself takes no memory."""
     arguments = valid_arguments(OPERATORS[op_name])
-    for name in {"input", "output", "grad_output"} & set(arguments):
+    for name in {"input", "output", "grad_output", "residual", "grad_sum"} & set(arguments):
         arguments[name] = arguments[name][..., :1].expand(2, 6, 2**59)
     if "grad_spread" in arguments:
         arguments |= {"grad_spread": torch.ones(1).expand(2, 2**59), "grad_mean": None}

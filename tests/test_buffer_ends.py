@@ -51,6 +51,20 @@ def test_softmax_l2_and_extrema(side, dtype):
         assert_unaffected(results, [torch.rand(shape, dtype=dtype) for _ in range(2)], side)
 
 
+def test_layer_norm(side, dtype):
+    def results(x, grad, weight, bias):
+        def normalize(x, weight, bias):
+            return ops.add_layer_norm(x, grad, [1], weight, bias, 1e-5, "silu")[0]
+
+        options = [1], weight, bias, 1e-5, "none", 0.0, 0.0, False, [True] * 3
+        plain = ops._layer_norm_backward(grad, grad, x, *options)
+        return *with_gradients(normalize, [x, weight, bias], grad), *plain
+
+    for shape in SHAPES:
+        sizes = shape, shape, shape[1], shape[1]
+        assert_unaffected(results, [torch.rand(size, dtype=dtype) for size in sizes], side)
+
+
 @pytest.mark.parametrize("channel_dim", [1, 2], ids=["planar", "last"])
 def test_group_norm(side, channel_dim, dtype):
     def results(x, grad, weight, bias):

@@ -41,6 +41,11 @@ CALLS = [
     ("amax", (2,), {"out": None}),
     *[(name, (), {"axis": 1, "keepdims": True}) for name in ("max", "argmin", "amax", "aminmax")],
 ]
+NORM_CALLS = [
+    ("layer_norm", ((5,), torch.rand(5)), {}),
+    ("rms_norm", (torch.Size([4, 5]),), {}),
+    ("instance_norm", (), {"weight": torch.rand(4), "eps": 0.1}),
+]
 LAYOUTS = {
     "contiguous": torch.clone,
     "channels-last": channels_last,
@@ -74,6 +79,17 @@ def strides(result, of_single_dims):
     ]
 
 
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_norms_over_the_last_dims_match_pytorch(name, count, path):
+    for layout, lay_out in LAYOUTS.items():
+        x = lay_out(torch.randn(3, 4, 5, 6))
+        arguments = x, x.shape[-count:], torch.randn(x.shape[-count:])
+        ours, expected = getattr(functional, name)(*arguments), stock(name)(*arguments)
+        torch.testing.assert_close(ours, expected, rtol=1e-5, atol=1e-4)
+        assert strides(ours, False) == strides(expected, False), layout
+
+
 @pytest.mark.parametrize(("name", "args", "kwargs"), CALLS)
 def test_matches_pytorch(name, args, kwargs, path):
     for layout, lay_out in LAYOUTS.items():
@@ -88,7 +104,7 @@ def test_matches_pytorch(name, args, kwargs, path):
         assert strides(ours, exactly) == strides(expected, exactly), layout
 
 
-@pytest.mark.parametrize(("name", "args", "kwargs"), CALLS[:28])
+@pytest.mark.parametrize(("name", "args", "kwargs"), CALLS[:28] + NORM_CALLS)
 def test_plain_calls_skip_torch_ops(name, args, kwargs, monkeypatch):
     monkeypatch.setattr(torch._ops.OpOverload, "__call__", pytest.fail)
     with torch.profiler.profile() as profile:
@@ -101,9 +117,9 @@ class Tagged(torch.Tensor):
 
 
 @pytest.mark.parametrize("kind", [torch.Tensor, Tagged])
-@pytest.mark.parametrize("name", sorted({name for name, _, _ in CALLS}))
+@pytest.mark.parametrize("name", sorted({name for name, _, _ in CALLS + NORM_CALLS}))
 def test_every_drop_in_compiles_to_one_graph(name, kind):
-    _, args, kwargs = next(call for call in CALLS if call[0] == name)
+    _, args, kwargs = next(call for call in CALLS + NORM_CALLS if call[0] == name)
     x, drop_in = torch.randn(3, 4, 5).as_subclass(kind), getattr(functional, name)
     torch.compiler.reset()
     compiled = torch.compile(lambda x: drop_in(x, *args, **kwargs), backend="eager", fullgraph=True)
@@ -172,6 +188,18 @@ MISTAKES = [
     ("group_norm", (X[0, 0], 1), {}),
     ("group_norm", (X, 2, X), {}),
     ("group_norm", (X, 2), {"eps": "0"}),
+    *[
+        (name, (X, shape), {})
+        for name in ("layer_norm", "rms_norm")
+        for shape in (3, (), (4,), (3.0,), (1, 2, 4, 3))
+    ],
+    *[(name, (X, (3,), X[0]), {}) for name in ("layer_norm", "rms_norm")],
+    ("layer_norm", (X, (3,)), {"eps": None}),
+    ("layer_norm", (X, (3,), X[0, 0].double()), {}),
+    ("instance_norm", (X[..., :1],), {}),
+    ("instance_norm", (X, X[0, :, 0]), {}),
+    ("instance_norm", (X,), {"use_input_stats": False}),
+    ("instance_norm", (X,), {"momentum": None}),
 ]
 
 
@@ -307,7 +335,18 @@ def test_subclass_without_rules_of_its_own_gets_the_kernel():
     assert type(functional.softmax(x, 1)) is type(functional.max(x, 1).values) is Tagged
 
 
-@pytest.mark.parametrize("name", ["group_norm", "softmax", "log_softmax", "normalize"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "group_norm",
+        "layer_norm",
+        "rms_norm",
+        "instance_norm",
+        "softmax",
+        "log_softmax",
+        "normalize",
+    ],
+)
 def test_signature_starts_as_pytorchs_does(name):
     ours, expected = (
         [(p.name, p.kind, p.default) for p in inspect.signature(f).parameters.values()]
@@ -335,6 +374,11 @@ def test_strict_nests_and_belongs_to_its_thread():
     [
         ("GroupNorm", (2, 4)),
         ("GroupNorm", (2, 4, 0.1, False)),
+        ("LayerNorm", (5,)),
+        ("LayerNorm", ([4, 5], 0.1, True, False)),
+        ("RMSNorm", (5,)),
+        ("RMSNorm", (5, 0.1, False)),
+        ("InstanceNorm1d", (4, 0.1, 0.2, True, True)),
         ("Softmax", (1,)),
         ("LogSoftmax", (-1,)),
     ],
@@ -364,8 +408,8 @@ def test_modules_of_our_own():
     torch.testing.assert_close(fused(x), F.silu(F.group_norm(x, 2)))
     assert "activation='silu'" in repr(fused)
     torch.testing.assert_close(nn.L2Normalize()(x), F.normalize(x))
-    with pytest.raises(RuntimeError, match="but got 'relu'"):
-        nn.GroupNorm(2, 4, activation="relu")
+    with pytest.raises(RuntimeError, match="but got 'tanh'"):
+        nn.GroupNorm(2, 4, activation="tanh")
 
 
 @pytest.mark.parametrize("name", ["softmax", "group_norm"])

@@ -11,6 +11,7 @@ from checks import (
     check_softmax,
     check_variance,
 )
+from norm_checks import check_both_norms
 from support import allocations, channels_last, ops
 from torch.overrides import BaseTorchFunctionMode
 
@@ -52,6 +53,7 @@ def test_results(name, dtype, device):
     check_l2_normalize(x, dims)
     check_extrema(x, dims)
     check_variance(x, dims)
+    check_both_norms(x, dims)
 
 
 @EACH_VIEW
@@ -59,6 +61,7 @@ def test_nothing_is_copied(name):
     x, dims = view_of(name, torch.float32)
     calls = [ops.softmax, ops.l2_normalize, ops.var_mean]
     calls += [functional.softmax] * (name != "dims apart")  # whose result must be contiguous
+    calls += [ops.layer_norm] * (len(dims) == 1)
     calls += [functional.amax] * (0 not in x.stride() and name != "dims apart")
     for call in calls:
         with torch.profiler.profile() as profile:

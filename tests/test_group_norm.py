@@ -186,7 +186,7 @@ def test_activation_gradient_whose_terms_are_beyond_float16(device):
     check_group_norm(x, 1, eps=1e-12, activation="silu", grad=torch.ones_like(x))
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS[1:])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
 def test_activation_keeps_its_relative_accuracy_in_the_tails(activation, device):
     # A group of one element standardizes to 0, so the bias is the activation's input.
     z = torch.cat([torch.linspace(-9, 9, 2001), torch.tensor([-1e10, -200, 200, 1e10])])

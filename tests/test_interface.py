@@ -19,25 +19,31 @@ def test_schemas():
 normops::_argmax(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::_argmin(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::_cpu_instruction_set() -> str
-normops::_group_norm_backward(Tensor grad_output, Tensor? grad_mean, Tensor? grad_variance, Tensor mean, Tensor variance, Tensor input, int num_groups, Tensor? weight, Tensor? bias, float eps, str activation, bool[3] output_mask) -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)
+normops::_group_norm_backward(Tensor grad_output, Tensor? grad_mean, Tensor? grad_variance, Tensor mean, Tensor variance, Tensor input, int num_groups, Tensor? weight, Tensor? bias, float eps, str activation, bool[3] output_mask, float weight_offset=0., float negative_slope=0.01, bool statistics_given=False) -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)
 normops::_l2_normalize_backward(Tensor grad_output, Tensor input, int[1]? dim, float eps) -> Tensor
+normops::_layer_norm_backward(Tensor grad_output, Tensor? grad_sum, Tensor input, int[1]? dim, Tensor? weight, Tensor? bias, float eps, str activation, float weight_offset, float negative_slope, bool centered, bool[3] output_mask) -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)
 normops::_log_softmax_backward(Tensor grad_output, Tensor output, int[1] axes, ScalarType input_dtype) -> Tensor
 normops::_max(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::_min(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::_softmax_backward(Tensor grad_output, Tensor output, int[1] axes, ScalarType input_dtype) -> Tensor
 normops::_truncated_normal_streams(SymInt[] shape, Tensor key, Tensor counter, int alg=1, ScalarType? dtype=None, *, float mean=0., float std=1., SymInt offset=0) -> Tensor
 normops::_var_mean_backward(Tensor grad_spread, Tensor? grad_mean, Tensor input, int[1]? dim, float correction, bool keepdim, bool root) -> Tensor
-normops::_widened_group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none") -> (Tensor output, Tensor mean, Tensor variance)
+normops::_widened_group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> (Tensor output, Tensor mean, Tensor variance)
+normops::add_layer_norm(Tensor input, Tensor residual, int[1]? dim, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> (Tensor output, Tensor sum)
+normops::add_rms_norm(Tensor input, Tensor residual, int[1]? dim, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> (Tensor output, Tensor sum)
 normops::amax(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::amin(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::aminmax(Tensor input, int[1]? dim=None, bool keepdim=False) -> (Tensor min, Tensor max)
-normops::group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none") -> (Tensor output, Tensor mean, Tensor variance)
-normops::group_norm_(Tensor(a!) input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none") -> (Tensor mean, Tensor variance)
+normops::apply_group_norm(Tensor input, int num_groups, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> Tensor
+normops::group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> (Tensor output, Tensor mean, Tensor variance)
+normops::group_norm_(Tensor(a!) input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> (Tensor mean, Tensor variance)
 normops::l2_normalize(Tensor input, int[1]? dim=None, float eps=0.) -> Tensor
+normops::layer_norm(Tensor input, int[1]? dim, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> Tensor
 normops::log_softmax(Tensor input, int[1] axes, ScalarType? dtype=None) -> Tensor
 normops::reduce_max(Tensor input, int[1]? dim=None, bool keepdim=False) -> (Tensor values, Tensor indices)
 normops::reduce_min(Tensor input, int[1]? dim=None, bool keepdim=False) -> (Tensor values, Tensor indices)
 normops::reduce_minmax(Tensor input, int[1]? dim=None, bool keepdim=False) -> (Tensor min, Tensor argmin, Tensor max, Tensor argmax)
+normops::rms_norm(Tensor input, int[1]? dim, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> Tensor
 normops::softmax(Tensor input, int[1] axes, ScalarType? dtype=None) -> Tensor
 normops::stateless_truncated_normal(SymInt[] shape, Tensor key, Tensor counter, int alg=1, ScalarType? dtype=None, *, float mean=0., float std=1., SymInt offset=0) -> Tensor
 normops::std_mean(Tensor input, int[1]? dim=None, float correction=1., bool keepdim=False) -> (Tensor spread, Tensor mean)
@@ -76,7 +82,7 @@ def group_norm_mistakes(op, x):
         lambda: op(x, 2, None, torch.ones(4, 1)),
         lambda: op(x, 2, torch.ones(4).half()),
         lambda: op(x, 2, eps=math.nan),
-        lambda: op(x, 2, activation="relu"),
+        lambda: op(x, 2, activation="tanh"),
     ]
 
 
@@ -91,10 +97,10 @@ RuntimeError: normops::group_norm: num_groups must be positive and divide the 4 
 RuntimeError: normops::group_norm: num_groups must be positive and divide the 4 channels of the input, but got -2
 RuntimeError: normops::group_norm: num_groups must be positive and divide the 4 channels of the input, but got 3
 RuntimeError: normops::group_norm: weight must have shape [4], but got [3]
-RuntimeError: normops::group_norm: bias must have shape [4], but got [4, 1]
+RuntimeError: normops::group_norm: bias must have shape [2, 4], but got [4, 1]
 RuntimeError: normops::group_norm: weight must have the input's dtype (float32) or float32, but got float16
 RuntimeError: normops::group_norm: eps must be a number, but got nan
-RuntimeError: normops::group_norm: activation must be 'none', 'silu', 'gelu' or 'gelu_tanh', but got 'relu'""",
+RuntimeError: normops::group_norm: activation must be 'none', 'relu', 'leaky_relu', 'silu', 'gelu' or 'gelu_tanh', but got 'tanh'""",
     )
     in_place = errors(lambda x: group_norm_mistakes(ops.group_norm_, x))
     assert in_place == report.replace("group_norm:", "group_norm_:")

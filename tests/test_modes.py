@@ -37,6 +37,9 @@ def test_autocast_gives_pytorchs_dtypes(where, dtype, monkeypatch):
         )
         results = [
             nn_functions.group_norm(x, 2, weight, weight),
+            nn_functions.layer_norm(x.mT, (4,), weight, weight),
+            nn_functions.rms_norm(x.mT, (4,), weight),
+            nn_functions.instance_norm(x, weight=weight),
             nn_functions.softmax(x, 1),
             nn_functions.log_softmax(x, -1),
             nn_functions.softmax(x, 1, dtype=torch.bfloat16),

@@ -10,8 +10,10 @@ from networks import Everything, images
 from support import channels_last, ops
 from switching import small_network
 from test_export import DECOMPOSITIONS, DYNAMIC_BATCH, EDGES
+from test_norm_options import PAIRS as NORMS
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import torch_normops
 from torch_normops import functional, patch
@@ -91,6 +93,28 @@ def test_the_drop_ins_give_stocks_nodes(export):
     proto = export(Calling(lambda x: with_counterparts(functional, functional, x)), x)
     assert nodes(proto) == nodes(export(Calling(lambda x: with_counterparts(F, torch, x)), x))
     assert_close(run(proto, x), with_counterparts(F, torch, x))
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm", "InstanceNorm2d"])
+def test_the_norms_give_stocks_nodes(name):
+    x, size = images(), 4 if name == "InstanceNorm2d" else 6
+    stock, model = (getattr(package, name)(size) for package in (nn, torch_normops.nn))
+    assert nodes(proto := direct(model, x)) == nodes(direct(stock, x))
+    assert_close(run(proto, x)[0], stock(x))
+
+
+@pytest.mark.parametrize("export", [direct, from_a_program, decomposed])
+@pytest.mark.parametrize("name", NORMS)
+def test_the_norms_with_their_options(name, export):
+    own, w = torch.randn(3, 4), torch.randn(4)
+    model, x = Calling(lambda x: tree_leaves(NORMS[name][0](x, own, w))), torch.randn(3, 4, 5, 4)
+    assert_close(run(export(model, x), x), model(x))
+
+
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
+def test_a_small_eps_survives_in_the_other_norms(name):
+    norm, x = getattr(torch_normops.nn, name)(2, eps=1e-8), torch.tensor([[1e-5, -1e-5], [0, 0]])
+    assert_close(run(direct(norm, x), x)[0], x / (1e-10 + 1e-8) ** 0.5)
 
 
 @pytest.mark.parametrize("layout", [torch.clone, channels_last], ids=["planar", "last"])

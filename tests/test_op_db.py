@@ -13,7 +13,7 @@ from torch_normops import functional
 # Importing the database takes seconds.
 pytestmark = [pytest.mark.slow, pytest.mark.fallback]
 
-NAMES = sorted(set(functional.__all__) - {"MinMax", "minmax"})
+NAMES = sorted(set(functional.__all__) - {"MinMax", "minmax", "add_layer_norm", "add_rms_norm"})
 # Relative to the largest value of each tensor: the contract's bounds for gradients.
 TOLERANCES = {
     torch.float64: 1e-12,

@@ -14,6 +14,7 @@ from support import ops
 
 from torch_normops import random
 from torch_normops._check import accuracy, reference
+from torch_normops._ops import OPERATORS
 
 pytestmark = pytest.mark.large
 DTYPE = torch.bfloat16
@@ -90,6 +91,23 @@ def test_softmax_and_l2_normalize(name, tiling, device):
         grad, saved = tiled.grad_tile.double(), tiled.first_tile(y).double()
         exact_dx = grad - saved.exp() * copies * grad.sum(1, keepdim=True)
     tiled.assert_gradient_repeats(dx, exact_dx)
+
+
+@pytest.mark.parametrize("tiling", ["one row", "rows", "wide columns"])
+def test_layer_norm(tiling, device):
+    tiled = Tiled(tiling)
+    weights = [] if tiled.dim == 1 else [torch.rand(tiled.tile.size(1)) + 0.5]
+    formula = OPERATORS["layer_norm"].formula
+    exact, exact_dx, *exact_sums = with_gradients(
+        lambda x, *w: formula(x, [1], *w), [tiled.tile.double(), *weights], tiled.grad_tile
+    )
+    y, dx, *sums = with_gradients(
+        lambda x, *w: ops.layer_norm(x, [1], *w), [tiled.x, *weights], tiled.grad
+    )
+    tiled.assert_repeats(y, exact, accuracy.ulp(exact, DTYPE) + 1e-5)
+    tiled.assert_gradient_repeats(dx, exact_dx)
+    for ours, one_tile in zip(sums, exact_sums, strict=True):
+        assert_within(ours / tiled.repeats, one_tile, 1e-5 * one_tile.abs().max())
 
 
 @pytest.mark.parametrize("tiling", ["one row", "long columns"])

@@ -1,10 +1,12 @@
 """Every op against float64, on random shapes, layouts, dtypes and values."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 from checks import (
+    ascending,
     assert_same_bits,
     check_extrema,
     check_extrema_gradients,
@@ -17,6 +19,7 @@ from checks import (
     check_variance,
     with_gradients,
 )
+from norm_checks import NAMES, check_layer_norm
 from random_cases import NOT_FINITE, Layout, built, for_all
 from support import ACTIVATIONS, SAMPLEWISE, result_strides, threads
 
@@ -118,14 +121,24 @@ def groups_case(choose, may_overlap=True):
 
 def affine_case(choose, may_overlap=False):
     case = groups_case(choose, may_overlap)
-    for name in ("weight", "bias"):
-        dtype = choose.one_of([None, case["x"].dtype, torch.float32])
-        case[name] = dtype and choose.tensor(case["x"].shape[1:2], dtype, (-2, 2), ["0"])
-    return case | {"activation": choose.one_of(["none", *ACTIVATIONS])}
+    return case | parameters_case(
+        choose, case["x"], case["x"].shape[0 if choose.one_in(4) else 1 : 2]
+    )
+
+
+def parameters_case(choose, x, shape):
+    dtypes = {name: choose.one_of([None, x.dtype, torch.float32]) for name in ("weight", "bias")}
+    case = {name: d and choose.tensor(shape, d, (-2, 2), ["0"]) for name, d in dtypes.items()}
+    return case | {"activation": choose.one_of(["none", "none", *ACTIVATIONS])}
 
 
 def group_norm_case(choose):
-    case = affine_case(choose, may_overlap=True)
+    return with_gradient(choose, affine_case(choose, may_overlap=True))
+
+
+def with_gradient(choose, case):
+    if case["weight"] and choose.one_in(4):
+        case["weight_offset"] = 1.0
     grad = gradient(choose, case["x"].shape, case["x"].dtype)
     patterned = any(
         t.pattern != "noise" or t.layout.expanded is not None for t in (case["x"], grad)
@@ -137,6 +150,34 @@ def group_norm_case(choose):
 def test_group_norm(device, case):
     arguments = built(case)
     y, *_ = check_group_norm(**arguments)
+    assert_laid_out_for(arguments["x"], y)
+
+
+def layer_norm_case(choose):
+    shape, dtype = choose.shape(), choose.dtype()
+    exponents, specials = GROUP_NORM_EXPONENTS[dtype == torch.float64], (*NOT_FINITE, "0", "-0")
+    x, dims = choose.tensor(shape, dtype, exponents, specials), choose.dims(len(shape))
+    axes = ascending(dims, torch.empty(shape, device="meta"))
+    sizes = [size for dim, size in enumerate(shape) if dim in axes]
+    if 0 not in axes and choose.one_in(3):
+        sizes = [size if dim == 0 or dim in axes else 1 for dim, size in enumerate(shape)]
+    case = {
+        "name": choose.one_of(NAMES),
+        "x": x,
+        "dims": dims,
+        "eps": choose.one_of([1e-5, 1e-12, 3.0]),
+    }
+    if choose.one_in(3):
+        residual = choose.tensor(shape, dtype, exponents, specials)
+        case["residual"] = residual if choose.one_in(3) else replace(residual, layout=x.layout)
+    case = with_gradient(choose, case | parameters_case(choose, x, tuple(sizes)))
+    return case | {"patterned": case["patterned"] or "residual" in case}
+
+
+@for_all(layer_norm_case, share=0.25)
+def test_layer_norm(device, case):
+    arguments = built(case)
+    y, *_ = check_layer_norm(**arguments)
     assert_laid_out_for(arguments["x"], y)
 
 

@@ -15,6 +15,7 @@ from checks import (
     check_variance,
     check_widened_group_norm,
 )
+from norm_checks import check_both_norms
 from support import LAYOUTS, at_odd_offset, ops, shape_id
 
 pytestmark = [
@@ -38,6 +39,7 @@ def test_reductions(shape, kind, place):
     check_l2_normalize(x, [1])
     check_extrema(x, [1])
     check_variance(x, [1])
+    check_both_norms(x, [1])
 
 
 @LAYOUTS

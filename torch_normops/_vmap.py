@@ -147,6 +147,8 @@ def _in_groups(operator: Operator, size: int, arguments: Arguments) -> Any:
     if op._schema.is_mutable:
         # Where folding made a view, this finds the same memory on both sides and does nothing.
         input.members.copy_(unfold(folded["input"], Role.FULL).view_as(input.members))
+    if isinstance(results, Tensor):
+        return unfold(results, Role.FULL)
     return list(map(unfold, results, operator.results))
 
 

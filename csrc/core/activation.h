@@ -10,6 +10,8 @@ enum class Activation : uint8_t { None, Relu, LeakyRelu, Silu, Gelu, GeluTanh };
 // The first three are straight on both sides of zero, and share the code of this one.
 inline constexpr Activation kRamp = Activation::LeakyRelu;
 
+constexpr bool is_curved(Activation activation) { return activation > kRamp; }
+
 template <class S>
 struct Ramp {
   S slope;       // up to zero

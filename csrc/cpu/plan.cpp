@@ -249,7 +249,7 @@ Plan plan_for(const Problem& problem, const Needs& needs, const Machine& machine
                                               plan.wave_strands * shape.reduced, machine);
   plan.keeping = keeping_for(plan, problem, needs, machine);
   plan.is_written_soon = problem.result && plan.unit_strands * shape.reduced <= kMostCachedElements;
-  plan.streams = needs.may_stream && should_stream(plan, problem, machine);
+  plan.streams = should_stream(plan, problem, machine);
   return plan;
 }
 

@@ -26,7 +26,6 @@ struct Needs {
   bool keeps_for_itself = false;  // ...and needs room for them within a stage too...
   bool keeps_parts = false;       // ...also where a strand in a tile is only part of a line
   bool remembers_parts = false;   // the write needs the states that the fold gave such parts
-  bool may_stream = true;
   // The gradients of a bias and a weight in this role. The write leaves their terms in `memory`.
   Buffer<void> sums[2];
   Role summed = Role::PerChannel;

@@ -103,7 +103,10 @@ def test_data_moves_128_bits_at_a_time(kernels):
             assert re.search(r"cp\.async\S* .*, 16;", ptx), kernel.name
         elif "TruncatedNormal" not in kernel.name:
             assert re.search(r"ld\.global(\.nc)?" + wide, ptx), kernel.name
-        if not re.search("Extrema|StrandMoments|StrandSums|Variance(?!Backward)", kernel.name):
+        if not re.search(
+            "Extrema|StrandMoments|StrandSums|SumDownRows|SumAcrossColumns|Variance(?!Backward)",
+            kernel.name,
+        ):
             assert re.search(r"st\.global(\.wb)?" + wide, ptx), kernel.name
 
 

@@ -17,6 +17,8 @@ REGIMES = {
     "StrandMomentsKernel": {"Strands"},
     "StrandSumsKernel": {"Strands"},
     "StrandWriteKernel": {"Strands"},
+    "SumDownRowsKernel": {"Strands"},
+    "SumAcrossColumnsKernel": {"Other"},
 }
 
 

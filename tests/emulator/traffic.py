@@ -62,6 +62,21 @@ def test_autocast_reads_16_bits_where_they_lie(layout, reads):
     assert (traffic.loaded, traffic.stored) == (6 * reads, 2)
 
 
+def test_a_residual_norm_reads_each_addend_once_in_one_launch():
+    traffic = traffic_of(
+        lambda x: ops.add_rms_norm(x, x, [1]), torch.ones(4, 4096, dtype=torch.bfloat16)
+    )
+    assert (traffic.launches, traffic.loaded, traffic.stored) == (1, 4, 4)
+
+
+@pytest.mark.parametrize(("has_bias", "launches", "loaded"), [(False, 1, 8), (True, 3, 16)])
+def test_a_layer_norm_reads_again_only_for_its_parameters_gradients(has_bias, launches, loaded):
+    x, bias = torch.ones(4, 4096, requires_grad=True), torch.ones(4096, requires_grad=True)
+    y = ops.layer_norm(x, [1], None, bias if has_bias else None)
+    traffic = traffic_of(y.backward, torch.ones_like(y))
+    assert (traffic.launches, traffic.loaded, traffic.stored) == (launches, loaded, 4)
+
+
 def test_channels_last_moves_whole_packs():
     """Only those are counted, so an element that went on its own would be missing."""
     x = channels_last(torch.ones(1, 320, 1024, dtype=torch.bfloat16))

@@ -15,6 +15,7 @@ PAST_32_BITS = ROOT / "tests/test_past_32_bits.py"
 HEADLINES = [
     *("vae_mid", "vae_up", "unet_down_cl", "vae_silu", "attention", "vocabulary_log"),
     *("segmentation", "embeddings", "vector", "greedy", "class_map", "weights"),
+    *("llama_norm", "llama_residual", "bert_norm", "convnext_norm"),
 ]
 MOST_FAILURES = 40
 LEAST_COMPILE_SECONDS = 60

@@ -43,13 +43,15 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     activation: str = "none",
+    weight_offset: float = 0.0,
+    negative_slope: float = 0.01,
 ) -> tuple[Tensor, Tensor, Tensor]:
     x = input.double()
     z, mean, variance = _standardized(x.unflatten(1, (groups, -1)).flatten(2), eps)
     z = z.reshape(x.shape)
-    z = z if weight is None else z * by_channel(weight, x)
+    z = z if weight is None else z * (by_channel(weight, x) + weight_offset)
     z = z if bias is None else z + by_channel(bias, x)
-    return activate(z, activation), mean, variance
+    return activate(z, activation, negative_slope), mean, variance
 
 
 def _shifted(input: Tensor, dims: Sequence[int]) -> Tensor:

@@ -1,6 +1,7 @@
 """InstanceNorm, which is GroupNorm with a group for each channel."""
 
 import math
+from numbers import Real
 from typing import Any
 
 import torch
@@ -39,7 +40,11 @@ def instance_norm(
     tensor([[[-0.0100,  1.0000]]])
     """
     is_bare = running_mean is None and running_var is None and use_input_stats is True
-    if is_bare and not (is_dynamo_compiling() or has_saved_tensor_hooks()):
+    if (
+        is_bare
+        and type(momentum) is float
+        and not (is_dynamo_compiling() or has_saved_tensor_hooks())
+    ):
         output = direct.instance_norm(input, weight, bias, eps, activation, negative_slope)
         if output is not None:
             return output
@@ -63,6 +68,8 @@ def instance_norm(
         return beneath_subclass("instance_norm", {stock: instance_norm}, stock, *tensors, *settings)
     if any_falls_back("instance_norm", eps, *tensors) or is_exporting_to_onnx():
         return over_channels(plain(stock), input, options)
+    if not isinstance(momentum, (float, int, Real)):
+        raise TypeError(f"instance_norm: momentum must be a number, but got {momentum!r}")
     _check_like_pytorch(input, running_mean, running_var, use_input_stats)
     return _run(
         in_nearest_format(input),

@@ -35,13 +35,26 @@ NORMOPS_INLINE LineSums<V> merge(LineSums<V> a, LineSums<V> b) {
   return {a.line, merge(a.sums, b.sums)};
 }
 
+// What the parameters' gradients need of a line. The rounding of its mean shifts every h, which a
+// sum over many lines would magnify.
 template <class V>
-struct LineGradient {
+struct Recentered {
   Standardizer<V> line;
+  V mean_h;
+
+  // Adds an element to the gradients of its bias and its weight.
+  NORMOPS_INLINE SumPair<V> add(SumPair<V> sums, V x, V g) const {
+    const V h = multiply_add(line.centered(x), line.inverse_deviation, -mean_h);
+    return {sums.first + g, multiply_add(g, h, sums.second)};
+  }
+};
+
+template <class V>
+struct LineGradient : Recentered<V> {
   GroupGradient<V> terms;
 
   NORMOPS_INLINE V grad_input(V x, V g, V weight) const {
-    return ChannelNorm<V>::of(line, weight, V{}).grad_input(x, g, terms);
+    return ChannelNorm<V>::of(this->line, weight, V{}).grad_input(x, g, terms);
   }
 };
 
@@ -74,17 +87,13 @@ struct LayerNormMath {
   }
 
   NORMOPS_INLINE LineGradient<V> gradient_of(LineSums<V> state) const {
-    const GradientSums<V> means = state.sums.weighted(splat<V>(1), splat<V>(share));
-    const GradientSums<V> uncentered{V{}, means.gh, V{}};
-    return {state.line, GroupGradient<V>::of(state.line, is_centered ? means : uncentered)};
+    GradientSums<V> means = state.sums.weighted(splat<V>(1), splat<V>(share));
+    if (!is_centered) {
+      means.g = means.h = V{};
+    }
+    return {{state.line, means.h}, GroupGradient<V>::of(state.line, means)};
   }
 };
-
-// Adds an element to the gradients of its bias and its weight.
-template <class V>
-NORMOPS_INLINE SumPair<V> add_to_parameters(SumPair<V> sums, V g, V h) {
-  return {sums.first + g, multiply_add(g, h, sums.second)};
-}
 
 // A backward pass that cannot hold whole lines needs their moments first. This is the call that
 // stores them in `values`, which has room for three numbers for each line.

@@ -5,20 +5,21 @@ namespace {
 
 template <class T, Activation kActivation>
 void write_activated(const Compute<T>* z, const void* /*grad*/, void* to, int64_t count,
-                     Upcoming upcoming, Ramp<Compute<T>> ramp) {
+                     Storing storing, Upcoming upcoming, Ramp<Compute<T>> ramp) {
   T* result = static_cast<T*>(to);
+  const T* fetched = storing == Storing::Streamed ? reinterpret_cast<const T*>(z) : result;
   const auto fetch = [&](int64_t next, int64_t elements) NORMOPS_BODY {
     prefetch<Cache::L1>(upcoming.data, next * upcoming.element_bytes, elements * sizeof(T));
-    prefetch<Cache::L2>(result, next + kNearElements, elements);
+    prefetch<Cache::L2>(fetched, next + kNearElements, elements);
   };
   write_run</*kInAnyOrder=*/false>(
-      Inputs<Compute<T>, Absent>{z, nullptr}, result, count, Storing::Plain, fetch,
+      Inputs<Compute<T>, Absent>{z, nullptr}, result, count, storing, fetch,
       [ramp](Element<VectorFor<T>> element, Place /*place*/)
           NORMOPS_BODY { return activate<kActivation>(element.x, ramp); });
 }
 
 template <class T, Activation kActivation>
-void write_gradient(const Compute<T>* z, const void* grad, void* to, int64_t count,
+void write_gradient(const Compute<T>* z, const void* grad, void* to, int64_t count, Storing storing,
                     Upcoming upcoming, Ramp<Compute<T>> ramp) {
   const Inputs<Compute<T>, T> in{z, static_cast<const T*>(grad)};
   auto* result = static_cast<Compute<T>*>(to);
@@ -28,7 +29,7 @@ void write_gradient(const Compute<T>* z, const void* grad, void* to, int64_t cou
     prefetch<Cache::L2>(result, next + kNearElements, elements);
   };
   write_run</*kInAnyOrder=*/false>(
-      in, result, count, Storing::Plain, fetch,
+      in, result, count, storing, fetch,
       [ramp](Element<VectorFor<T>> element, Place /*place*/)
           NORMOPS_BODY { return activation_backward<kActivation>(element.grad, element.x, ramp); });
 }

@@ -29,8 +29,10 @@ struct GroupNorm : GroupNormPass<V> {
   template <class Source, class Result>
   void write(const Slice<Source, Absent, Result>& slice, Entries<V, Factors> groups) const {
     const auto norms = this->norms_of(slice, groups);
-    if (this->activates()) {
+    if (this->curves()) {
       slice.write_with(ActivationSteps<Result>::forward(this->norm), Affine<V>{}, norms);
+    } else if (this->ramps()) {
+      slice.write(RampedAffine<V>{this->ramp}, norms);
     } else {
       slice.write(Affine<V>{}, norms);
     }
@@ -45,7 +47,6 @@ void Backend::run(const GroupNormArgs& args) {
   Needs needs;
   needs.folds = !args.statistics_given;
   needs.joins_strands = true;
-  needs.may_stream = args.norm.activation == Activation::None;
   const DType output_dtype = problem.result ? problem.result.dtype : problem.source.dtype;
   with_dtypes(problem.source.dtype, output_dtype, [&](auto input, auto output) {
     using T = decltype(input);

@@ -14,13 +14,26 @@ struct Affine {
   }
 };
 
+// A ramp costs less than the trip through scratch that a last step takes.
+template <class V>
+struct RampedAffine {
+  Ramp<ScalarOf<V>> ramp;
+
+  NORMOPS_INLINE V operator()(Element<V> element, ChannelNorm<V> norm) const {
+    const V z = norm.affine(element.x);
+    return ramp.pass(z, z);
+  }
+};
+
 template <class V>
 struct GroupNormPass : Pass {
   Norm<Role::PerChannel> norm;
   int64_t channels;
   Epsilon<ScalarOf<V>> eps{norm.eps};
+  Ramp<ScalarOf<V>> ramp = norm.template ramp<ScalarOf<V>>();
 
-  bool activates() const { return norm.activation != Activation::None; }
+  bool curves() const { return is_curved(norm.activation); }
+  bool ramps() const { return norm.activation != Activation::None && !curves(); }
 
   template <class Slice>
   auto weights_of(const Slice& slice) const {
@@ -32,9 +45,13 @@ struct GroupNormPass : Pass {
   }
 
   template <class Slice>
+  auto biases_of(const Slice& slice) const {
+    return slice.per_channel(norm.bias, 0, channels);
+  }
+
+  template <class Slice>
   auto norms_of(const Slice& slice, Entries<V, Standardizer<V>> groups) const {
-    return slice.each(ChannelNorm<V>::of, groups, weights_of(slice),
-                      slice.per_channel(norm.bias, 0, channels));
+    return slice.each(ChannelNorm<V>::of, groups, weights_of(slice), biases_of(slice));
   }
 };
 

@@ -27,7 +27,27 @@ struct InputGradient {
   }
 };
 
-// With an activation, both passes start from the gradient at its input, which is kept if it can be.
+// The same two through a ramp, which is cheaper to take twice than to keep.
+template <class V>
+struct ThroughRamp {
+  Ramp<ScalarOf<V>> ramp;
+
+  NORMOPS_INLINE Element<V> before(Element<V> element, ChannelNorm<V> norm) const {
+    return {element.x, ramp.pass(element.grad, norm.affine(element.x))};
+  }
+
+  NORMOPS_INLINE GradientSums<V> operator()(GradientSums<V> sums, Element<V> element,
+                                            ChannelNorm<V> norm) const {
+    return AddGradient<V>{}(sums, before(element, norm), norm.group);
+  }
+
+  NORMOPS_INLINE V operator()(Element<V> element, typename InputGradient<V>::Terms terms) const {
+    return InputGradient<V>{}(before(element, terms.norm), terms);
+  }
+};
+
+// With a curved activation, both passes start from the gradient at its input, which is kept if it
+// can be.
 template <class V>
 struct GroupNormBackward : GroupNormPass<V> {
   using State = GradientSums<V>;
@@ -61,8 +81,13 @@ struct GroupNormBackward : GroupNormPass<V> {
     const auto sum_up = [&](const auto& part) {
       return part.reduce(StartFrom<State>{}, AddGradient<V>{}, groups);
     };
-    const auto sums =
-        this->activates() ? sum_up(before_activation(slice, groups, false)) : sum_up(slice);
+    const auto sums = [&] {
+      if (this->ramps()) {
+        return slice.reduce(StartFrom<State>{}, ThroughRamp<V>{this->ramp},
+                            this->norms_of(slice, groups));
+      }
+      return this->curves() ? sum_up(before_activation(slice, groups, false)) : sum_up(slice);
+    }();
     if (args.grad_weight || args.grad_bias) {
       slice.remember(sums);
     }
@@ -88,12 +113,14 @@ struct GroupNormBackward : GroupNormPass<V> {
       return;
     }
     const auto terms = slice.each(
-        [](Factors line, V weight) NORMOPS_BODY {
-          return typename InputGradient<V>::Terms{ChannelNorm<V>::of(line.group, weight, V{}),
+        [](Factors line, V weight, V bias) NORMOPS_BODY {
+          return typename InputGradient<V>::Terms{ChannelNorm<V>::of(line.group, weight, bias),
                                                   line.gradient};
         },
-        factors, this->weights_of(slice));
-    if (this->activates()) {
+        factors, this->weights_of(slice), this->biases_of(slice));
+    if (this->ramps()) {
+      slice.write(ThroughRamp<V>{this->ramp}, terms);
+    } else if (this->curves()) {
       // The standardizer is the first part of the factors.
       const auto groups = Entries<V, Standardizer<V>>::of(factors.table());
       before_activation(slice, groups, slice.has_kept()).write(InputGradient<V>{}, terms);
@@ -139,9 +166,8 @@ template <>
 void Backend::run(const GroupNormBackwardArgs& args) {
   const Problem& problem = args.problem;
   Needs needs;
-  needs.table_fields = 26;
-  needs.keeps = needs.keeps_for_itself = needs.keeps_parts =
-      args.norm.activation != Activation::None;
+  needs.table_fields = 27;
+  needs.keeps = needs.keeps_for_itself = needs.keeps_parts = is_curved(args.norm.activation);
   needs.sums[0] = args.grad_bias;
   needs.sums[1] = args.grad_weight;
   with_dtypes(problem.source.dtype, problem.grad.dtype, [&](auto input, auto output) {

@@ -45,7 +45,6 @@ template <>
 void Backend::run(const LayerNormArgs& args) {
   Needs needs;
   needs.table_fields = 21;
-  needs.may_stream = args.norm.activation == Activation::None;
   with_dtype(args.problem.source.dtype, [&](auto element) {
     using T = decltype(element);
     run_pass<T, Absent, T>(args.problem, LayerNorm<VectorFor<T>>(args), needs);

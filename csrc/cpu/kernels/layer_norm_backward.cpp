@@ -18,8 +18,8 @@ struct AddWeightedGradient {
 template <class V>
 struct AddToParameters {
   NORMOPS_INLINE SumPair<V> operator()(SumPair<V> sums, Element<V> element,
-                                       Standardizer<V> line) const {
-    return add_to_parameters(sums, element.grad, line.standardized(element.x));
+                                       Recentered<V> line) const {
+    return line.add(sums, element.x, element.grad);
   }
 };
 
@@ -65,8 +65,8 @@ struct LayerNormBackward : LayerNormPass<V> {
                    })
                                  : this->moments_of(slice));
     const auto sums = before_activation(slice, lines, false, [&](const auto& part) {
-      return part.reduce(StartFrom<GradientSums<V>>{}, AddWeightedGradient<V>{}, lines,
-                         this->weights.of(slice.tile()));
+      return part.reduce_costly(StartFrom<GradientSums<V>>{}, AddWeightedGradient<V>{}, lines,
+                                this->weights.of(slice.tile()));
     });
     return slice.each([](Standardizer<V> line, GradientSums<V> own)
                           NORMOPS_BODY { return State{line, own}; },
@@ -82,7 +82,8 @@ struct LayerNormBackward : LayerNormPass<V> {
       // First, since the result of a transposed tile overwrites its source.
       if (args.grad_bias || args.grad_weight) {
         const PositionSums<V> sums(slice.tile(), bool{args.grad_bias}, bool{args.grad_weight});
-        part.sum_positions(sums, AddToParameters<V>{}, lines);
+        part.sum_positions(sums, AddToParameters<V>{},
+                           Entries<V, Recentered<V>>::of(factors.table()));
       }
       part.write(InputGradientByPosition<V>{}, factors, this->weights.of(slice.tile()));
     });

@@ -132,6 +132,7 @@ class Slice {
   void keep_with(LastStep<S> last, Formula formula, Given... given) const {
     Tile tile = tile_;
     tile.result = tile.kept;
+    tile.streams = false;
     write_through<Source>(tile, last, formula, given...);
   }
 

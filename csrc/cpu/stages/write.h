@@ -115,8 +115,8 @@ __attribute__((noinline)) void write_tile(const Tile tile, const Formula formula
 // Being bound by arithmetic, it has time to prefetch as much of the source, from `upcoming` on.
 template <class S>
 struct LastStep {
-  void (*run)(const S* values, const void* grad, void* to, int64_t count, Upcoming upcoming,
-              Ramp<S> ramp);
+  void (*run)(const S* values, const void* grad, void* to, int64_t count, Storing storing,
+              Upcoming upcoming, Ramp<S> ramp);
   Ramp<S> ramp;
 };
 
@@ -141,6 +141,7 @@ __attribute__((noinline)) void write_through(const Tile tile, LastStep<Compute<S
               NORMOPS_BODY { return value(element, Place{first + place.offset, place.lanes}); });
       last.run(values, tile.grad.address(outer, step, first),
                tile.result.address(outer, step, first), count,
+               tile.streams ? Storing::Streamed : Storing::Plain,
                {static_cast<const std::byte*>(tile.source.address(outer, step, first + ahead)), 0,
                 sizeof(Source)},
                last.ramp);

@@ -11,7 +11,7 @@ void Backend::run(const LayerNormArgs& args);
 
 namespace {
 
-// The input's gradient. It leaves the standardizers for the launch that sums the parameters'.
+// The input's gradient. It leaves a table of the lines for the launch that sums the parameters'.
 template <class T>
 struct LayerNormBackward : DevicePass {
   using S = Compute<T>;
@@ -22,8 +22,8 @@ struct LayerNormBackward : DevicePass {
   LayerTables<T> tables;
   Statistics<void> measured;  // unless each slice is a whole line
   Source<T> addend;
-  Standardizer<S>* standardizers;  // null if no parameter's gradient is wanted
-  LineGradient<S>* by_line;        // null unless a launch of its own merges the lines' states
+  Recentered<S>* recentered;  // null if no parameter's gradient is wanted
+  LineGradient<S>* by_line;   // null unless a launch of its own merges the lines' states
 
   // With the gradient at the activation's input.
   template <int kSize>
@@ -65,8 +65,8 @@ struct LayerNormBackward : DevicePass {
   }
 
   NORMOPS_KERNEL_CODE void emit(State state, int64_t line) const {
-    if (standardizers != nullptr) {
-      standardizers[line] = state.line;
+    if (recentered != nullptr) {
+      recentered[line] = finish(state, line);
     }
     if (by_line != nullptr) {
       by_line[line] = finish(state, line);
@@ -112,15 +112,15 @@ void differentiate(const LayerNormBackwardArgs& args, const Walk& walk) {
     Backend::run(first);
     measured = first.statistics;
   }
-  std::optional<Scratch<Standardizer<S>>> table;
-  Standardizer<S>* standardizers =
+  std::optional<Scratch<Recentered<S>>> table;
+  Recentered<S>* recentered =
       args.grad_weight || args.grad_bias ? table.emplace(geometry.lines()).get() : nullptr;
   const Source<T> addend{static_cast<const T*>(args.problem.addend.data), geometry.elements()};
   walk.template run_with_table<LineGradient<S>>([&](LineGradient<S>* by_line) {
-    return LayerNormBackward<T>{{}, LayerTables<T>(args), measured, addend, standardizers, by_line};
+    return LayerNormBackward<T>{{}, LayerTables<T>(args), measured, addend, recentered, by_line};
   });
-  if (standardizers != nullptr) {
-    sum_positions(args, standardizers);
+  if (recentered != nullptr) {
+    sum_positions(args, recentered);
   }
 }
 

@@ -121,7 +121,7 @@ struct LayerTables : LayerNormMath<Compute<T>> {
   }
 };
 
-// Writes the parameters' gradients, given each line's standardizer.
-void sum_positions(const LayerNormBackwardArgs& args, const void* standardizers);
+// Writes the parameters' gradients, given the Recentered of each line.
+void sum_positions(const LayerNormBackwardArgs& args, const void* by_line);
 
 }  // namespace normops::cuda

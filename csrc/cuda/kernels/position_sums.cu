@@ -21,7 +21,7 @@ struct SumDownRowsKernel {
 
   LayerTables<T> tables;
   Strands<Buffers<T>> strands;
-  const Standardizer<S>* standardizers;
+  const Recentered<S>* by_line;
   SumPair<S>* partials;
 
   NORMOPS_KERNEL_CODE void run() const {
@@ -35,14 +35,15 @@ struct SumDownRowsKernel {
     }
     SumPair<S> sums[kPack]{};
     strand.visit_rows([&](int64_t row, Pack<T, kPack> x, Pack<T, kPack> grad) {
-      const Standardizer<S> line = standardizers[row];
+      const Recentered<S> recentered = by_line[row];
       S g[kPack];
       grad.widen_into(g);
-      tables.undo_activation(
-          g, [&](int i) { return line.affine(widen(x[i]), own[i].weight, own[i].bias); });
+      tables.undo_activation(g, [&](int i) {
+        return recentered.line.affine(widen(x[i]), own[i].weight, own[i].bias);
+      });
       NORMOPS_UNROLL
       for (int i = 0; i < kPack; ++i) {
-        sums[i] = add_to_parameters(sums[i], g[i], line.standardized(widen(x[i])));
+        sums[i] = recentered.add(sums[i], widen(x[i]), g[i]);
       }
     });
     strand.sum_over_team(sums);
@@ -57,13 +58,14 @@ struct SumAcrossColumnsKernel {
   static constexpr int kMostThreads = kBlockThreads;
   static constexpr int kLeastBlocks = 2;
   static constexpr int kPack = kPerQuad<T>;
-  static constexpr int kPositions = 16;  // for each warp, over which it reuses its standardizers
+  static constexpr int kPositions =
+      16;  // for each warp, over which it reuses what it knows of the lines
 
   LayerTables<T> tables;
   Buffers<T> io;
   Geometry geometry;
   int64_t samples;
-  const Standardizer<S>* standardizers;
+  const Recentered<S>* by_line;
   SumPair<S>* partials = nullptr;
   int64_t sample_outer = geometry.outer / samples;
   Divisor packs{divide_up(geometry.inner, kPack)};
@@ -88,10 +90,10 @@ struct SumAcrossColumnsKernel {
     const int64_t outer = sample * sample_outer + (exists ? packs.quotient(track) : 0);
     const int64_t column = packs.remainder(track) * kPack;
     const auto columns = static_cast<int>(smaller<int64_t>(kPack, geometry.inner - column));
-    Standardizer<S> lines[kPack];
+    Recentered<S> lines[kPack];
     NORMOPS_UNROLL
     for (int i = 0; i < kPack; ++i) {
-      lines[i] = standardizers[outer * geometry.inner + column + smaller(i, columns - 1)];
+      lines[i] = by_line[outer * geometry.inner + column + smaller(i, columns - 1)];
     }
 
     const int64_t first = bands.remainder(chunks.quotient(warp)) * kPositions;
@@ -105,11 +107,11 @@ struct SumAcrossColumnsKernel {
       const int64_t index = sample * geometry.reduced + step;
       const Parameters<S> own{tables.weight_at(index), tables.bias_at(index)};
       tables.undo_activation(
-          g, [&](int i) { return lines[i].affine(widen(x[i]), own.weight, own.bias); });
+          g, [&](int i) { return lines[i].line.affine(widen(x[i]), own.weight, own.bias); });
       SumPair<S> sums{};
       NORMOPS_UNROLL
       for (int i = 0; i < kPack; ++i) {
-        const SumPair<S> with = add_to_parameters(sums, g[i], lines[i].standardized(widen(x[i])));
+        const SumPair<S> with = lines[i].add(sums, widen(x[i]), g[i]);
         sums = exists && i < columns ? with : sums;
       }
       sums = merge_lanes(sums, kWarp);
@@ -141,7 +143,7 @@ struct SumOverChunks {
 };
 
 template <class T>
-void sum_positions_of(const LayerNormBackwardArgs& args, const Standardizer<Compute<T>>* lines) {
+void sum_positions_of(const LayerNormBackwardArgs& args, const Recentered<Compute<T>>* lines) {
   using S = Compute<T>;
   const Problem& problem = args.problem;
   const Geometry& geometry = problem.geometry;
@@ -167,10 +169,10 @@ void sum_positions_of(const LayerNormBackwardArgs& args, const Standardizer<Comp
 
 }  // namespace
 
-void sum_positions(const LayerNormBackwardArgs& args, const void* standardizers) {
+void sum_positions(const LayerNormBackwardArgs& args, const void* by_line) {
   with_dtype(args.problem.source.dtype, [&](auto element) {
     using T = decltype(element);
-    sum_positions_of<T>(args, static_cast<const Standardizer<Compute<T>>*>(standardizers));
+    sum_positions_of<T>(args, static_cast<const Recentered<Compute<T>>*>(by_line));
   });
 }
 

@@ -126,7 +126,8 @@ template <class Op, class Io>
 struct ColumnKernel {
   using Plan = ColumnPlan;
   static constexpr int kMostThreads = kBlockThreads;
-  static constexpr int kLeastBlocks = 4;
+  // A pass that needs more registers in a row does here too.
+  static constexpr int kLeastBlocks = Op::kMostThreads < kMostRowThreads ? 3 : 4;
 
   Op op;
   Io io;
