@@ -1,13 +1,14 @@
 """Which pass of which non-reentrant activation checkpoint this thread is running."""
 
 import inspect
+from collections.abc import Callable
 
 import torch
 
+from torch_normops._library import direct
 
-def has_saved_tensor_hooks() -> bool:
-    """A quick first question: without any, no checkpoint is running."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+# A quick first question: without any, no checkpoint is running.
+has_saved_tensor_hooks: Callable[[], bool] = direct.has_saved_tensor_hooks
 
 
 def current_pass() -> tuple[object, object]:

@@ -92,6 +92,9 @@ Tensor layer_norm(c10::DispatchKeySet keys, const Tensor& input, at::OptionalInt
   using Formula = LayerNormFormula<kCentered, false>;
   Tensor output = run_below<ops::LayerNorm<kCentered>>(keys, input, dim, weight, bias, eps,
                                                        activation, weight_offset, negative_slope);
+  if (!is_differentiated(input, weight, bias)) {
+    return output;
+  }
   const ops::NormArguments given{weight, bias, eps, activation, weight_offset, negative_slope};
   const Tensor parameters[] = {weight.value_or(Tensor()), bias.value_or(Tensor())};
   const Recording<Formula> recording({input, parameters[0], parameters[1]}, {output},
@@ -112,6 +115,9 @@ ops::TwoTensors add_layer_norm(c10::DispatchKeySet keys, const Tensor& input,
   using Formula = LayerNormFormula<kCentered, true>;
   ops::TwoTensors results = run_below<ops::AddLayerNorm<kCentered>>(
       keys, input, residual, dim, weight, bias, eps, activation, weight_offset, negative_slope);
+  if (!is_differentiated(input, residual, weight, bias)) {
+    return results;
+  }
   const auto& [output, sum] = results;
   const ops::NormArguments given{weight, bias, eps, activation, weight_offset, negative_slope};
   const Tensor parameters[] = {weight.value_or(Tensor()), bias.value_or(Tensor())};

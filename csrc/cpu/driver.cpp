@@ -292,7 +292,9 @@ class Driver {
   int64_t kept_at_ = per_worker_.take(keeps_in_worker_ ? copy_bytes_ : 0);
   // Last, since loops prefetch past the copies, and would take the next worker's lines from it.
   int64_t room_at_ = per_worker_.take(needs_.table_fields * room_pitch_ * sizeof(S));
-  int64_t states_at_ = per_slot_.take(needs_.state_fields * states_pitch_ * sizeof(S));
+  // A lone tile's states stay where its fold left them.
+  int64_t states_at_ = per_slot_.take(
+      plan_.tiles() == 1 && needs_.folds ? 0 : needs_.state_fields * states_pitch_ * sizeof(S));
   int64_t factors_at_ = per_slot_.take(needs_.factor_fields * factors_pitch_ * sizeof(S));
   int64_t unit_kept_at_ =
       per_slot_.take(plan_.keeping == Keeping::InUnit ? plan_.tiles() * copy_bytes_ : 0);

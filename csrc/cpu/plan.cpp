@@ -100,6 +100,7 @@ void cut_rows(Plan& plan, const Problem& problem, const Needs& needs) {
 void cut_columns(Plan& plan, const Problem& problem, const Needs& needs, const Machine& machine) {
   const Geometry& shape = problem.geometry;
   int64_t most = kMostStrands * (needs.is_exact ? kExactGrowth : 1);
+  most /= needs.sums_positions() ? 2 : 1;  // which leaves their scratch within 5% of the source
   int64_t longest = kMostColumnLength;
   // A column that must be cut anyway is cut shorter, and one that need not be gets a narrower tile.
   if (needs.keeps && shape.reduced > longest) {

@@ -55,8 +55,11 @@ class Positions {
       return parameter;
     }
     const bool is_narrow = parameter.element_size() < call_.input.element_size();
-    const Tensor dense = (is_narrow ? parameter.to(at::kDouble) : parameter).contiguous();
-    return is_logical() ? dense : in_order(dense).copy_(dense.view_symint(call_.broadcast_shape()));
+    Tensor dense = is_narrow ? parameter.to(at::kDouble).contiguous() : parameter.contiguous();
+    if (is_logical()) {
+      return dense;
+    }
+    return in_order(dense).copy_(dense.view_symint(call_.broadcast_shape()));
   }
 
   const LayerNormCall& call_;

@@ -1,6 +1,8 @@
 // torch_normops._direct: the drop-ins' common cases, without the microseconds that torch.ops takes
 // to box its arguments. Calls still go through the dispatcher, so autograd, autocast and the
 // profiler see them as usual. torch_normops/functional has the general case of each.
+#include <ATen/SavedTensorHooks.h>
+
 #include <cfloat>
 #include <numeric>
 
@@ -189,10 +191,15 @@ PyMethodDef reduction_to_record() noexcept {
   return method<reduce_to_record<Op, kType>>(Op::kName);
 }
 
+PyObject* has_saved_tensor_hooks(PyObject* /*module*/, PyObject* /*nothing*/) {
+  return wrap(at::SavedTensorDefaultHooks::get_hooks(/*ignore_is_tracing=*/true).has_value());
+}
+
 // A reduction has the name of its operator.
 PyMethodDef methods[] = {
     method<group_norm>("group_norm"),
     method<instance_norm>("instance_norm"),
+    {"has_saved_tensor_hooks", has_saved_tensor_hooks, METH_NOARGS, nullptr},
     method<is_plain>("is_plain"),
     method<layer_norm<true>>("layer_norm"),
     method<layer_norm<false>>("rms_norm"),

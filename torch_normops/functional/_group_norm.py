@@ -37,11 +37,13 @@ def group_norm(
     >>> group_norm(torch.tensor([[1.0, 3.0]]), 1, activation="silu")
     tensor([[-0.2689,  0.7311]])
     """
-    given = weight, bias, eps, activation, weight_offset, negative_slope
     if not (is_dynamo_compiling() or has_saved_tensor_hooks()):
-        output = direct.group_norm(input, num_groups, *given)
+        output = direct.group_norm(
+            input, num_groups, weight, bias, eps, activation, weight_offset, negative_slope
+        )
         if output is not None:
             return output
+    given = weight, bias, eps, activation, weight_offset, negative_slope
     return _group_norm(input, num_groups, Options(*given))
 
 

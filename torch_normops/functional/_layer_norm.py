@@ -46,11 +46,21 @@ def layer_norm(
     tensor([[0.0000, 0.0000],
             [1.0000, 1.0000]])
     """
-    given = weight, bias, eps, activation, weight_offset, negative_slope
     if not (is_dynamo_compiling() or has_saved_tensor_hooks()):
-        output = direct.layer_norm(input, normalized_shape, dim, *given)
+        output = direct.layer_norm(
+            input,
+            normalized_shape,
+            dim,
+            weight,
+            bias,
+            eps,
+            activation,
+            weight_offset,
+            negative_slope,
+        )
         if output is not None:
             return output
+    given = weight, bias, eps, activation, weight_offset, negative_slope
     return _norm("layer_norm", input, normalized_shape, dim, given)
 
 
@@ -71,11 +81,21 @@ def rms_norm(
     >>> rms_norm(torch.tensor([3e19, -4e19]), [2], torch.zeros(2), weight_offset=1.0)
     tensor([ 0.8485, -1.1314])
     """
-    given = weight, bias, eps, activation, weight_offset, negative_slope
     if not (is_dynamo_compiling() or has_saved_tensor_hooks()):
-        output = direct.rms_norm(input, normalized_shape, dim, *given)
+        output = direct.rms_norm(
+            input,
+            normalized_shape,
+            dim,
+            weight,
+            bias,
+            eps,
+            activation,
+            weight_offset,
+            negative_slope,
+        )
         if output is not None:
             return output
+    given = weight, bias, eps, activation, weight_offset, negative_slope
     return _norm("rms_norm", input, normalized_shape, dim, given)
 
 
@@ -97,11 +117,22 @@ def add_layer_norm(
     >>> add_layer_norm(torch.tensor([1.0, 2.0]), torch.tensor([0.0, 2.0]), [2])
     (tensor([-1.0000,  1.0000]), tensor([1., 4.]))
     """
-    given = weight, bias, eps, activation, weight_offset, negative_slope
     if not (is_dynamo_compiling() or has_saved_tensor_hooks()):
-        results = direct.add_layer_norm(input, residual, normalized_shape, dim, *given)
+        results = direct.add_layer_norm(
+            input,
+            residual,
+            normalized_shape,
+            dim,
+            weight,
+            bias,
+            eps,
+            activation,
+            weight_offset,
+            negative_slope,
+        )
         if results is not None:
             return results
+    given = weight, bias, eps, activation, weight_offset, negative_slope
     return _add_norm("layer_norm", input, residual, normalized_shape, dim, given)
 
 
@@ -123,11 +154,22 @@ def add_rms_norm(
     >>> add_rms_norm(torch.tensor([1.0, 2.0]), torch.tensor([2.0, 2.0]), [2])
     (tensor([0.8485, 1.1314]), tensor([3., 4.]))
     """
-    given = weight, bias, eps, activation, weight_offset, negative_slope
     if not (is_dynamo_compiling() or has_saved_tensor_hooks()):
-        results = direct.add_rms_norm(input, residual, normalized_shape, dim, *given)
+        results = direct.add_rms_norm(
+            input,
+            residual,
+            normalized_shape,
+            dim,
+            weight,
+            bias,
+            eps,
+            activation,
+            weight_offset,
+            negative_slope,
+        )
         if results is not None:
             return results
+    given = weight, bias, eps, activation, weight_offset, negative_slope
     return _add_norm("rms_norm", input, residual, normalized_shape, dim, given)
 
 

@@ -5,24 +5,6 @@
 
 namespace normops {
 
-// As fold_moments, with the mean square as the variance.
-template <class V, class Slice>
-NORMOPS_KERNEL_CODE auto fold_mean_square(const Slice& slice, ScalarOf<V> least) {
-  const auto fold_at = [&](const auto& scales) NORMOPS_BODY {
-    const auto add = [](Sum<V> sum, Element<V> element, V scale) NORMOPS_BODY {
-      const V x = element.x * scale;
-      return Sum<V>{multiply_add(x, x, sum.total)};
-    };
-    const auto summarize = [&](V scale, Sum<V> squares) NORMOPS_BODY {
-      const V count = splat<V>(slice.length());
-      return Moments<V>{count, V{}, V{}, squares.total / count, scale};
-    };
-    return slice.each(summarize, scales, slice.reduce(StartFrom<Sum<V>>{}, add, scales));
-  };
-  return fold_in_range<V>(
-      slice, fold_at, [&](Moments<V> state) NORMOPS_BODY { return state.is_well_scaled(least); });
-}
-
 // The backward pass's state. Every part of a line has the same standardizer.
 template <class V>
 struct LineSums {

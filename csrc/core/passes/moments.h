@@ -12,7 +12,7 @@ namespace normops {
 //
 // Below a mean square of `least`, the elements are scaled up. With 0, tiny squares may underflow.
 template <class V, class Slice>
-NORMOPS_KERNEL_CODE auto fold_moments(const Slice& slice, ScalarOf<V> least) {
+NORMOPS_KERNEL_CODE auto fold_moments(const Slice& slice, double least) {
   const auto fold_at = [&](const auto& scales) NORMOPS_BODY {
     const auto front = slice.front();
     const auto add = [](Sum<V> sum, Element<V> element, V scale)
@@ -30,6 +30,24 @@ NORMOPS_KERNEL_CODE auto fold_moments(const Slice& slice, ScalarOf<V> least) {
     };
     return slice.each(summarize, pivots, scales,
                       slice.reduce(StartFrom<SumPair<V>>{}, add_around, pivots, scales));
+  };
+  return fold_in_range<V>(
+      slice, fold_at, [&](Moments<V> state) NORMOPS_BODY { return state.is_well_scaled(least); });
+}
+
+// The same about zero, with the mean square as the variance.
+template <class V, class Slice>
+NORMOPS_KERNEL_CODE auto fold_mean_square(const Slice& slice, double least) {
+  const auto fold_at = [&](const auto& scales) NORMOPS_BODY {
+    const auto add = [](Sum<V> sum, Element<V> element, V scale) NORMOPS_BODY {
+      const V x = element.x * scale;
+      return Sum<V>{multiply_add(x, x, sum.total)};
+    };
+    const auto summarize = [&](V scale, Sum<V> squares) NORMOPS_BODY {
+      const V count = splat<V>(slice.length());
+      return Moments<V>{count, V{}, V{}, squares.total / count, scale};
+    };
+    return slice.each(summarize, scales, slice.reduce(StartFrom<Sum<V>>{}, add, scales));
   };
   return fold_in_range<V>(
       slice, fold_at, [&](Moments<V> state) NORMOPS_BODY { return state.is_well_scaled(least); });

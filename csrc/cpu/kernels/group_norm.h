@@ -3,6 +3,7 @@
 
 #include "core/passes/norm.h"
 #include "cpu/kernels/activations.h"
+#include "cpu/kernels/moments.h"
 #include "cpu/stages/run.h"
 
 namespace normops::cpu::NORMOPS_ISA {

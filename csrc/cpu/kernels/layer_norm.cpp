@@ -44,7 +44,7 @@ struct LayerNorm : LayerNormPass<V> {
 template <>
 void Backend::run(const LayerNormArgs& args) {
   Needs needs;
-  needs.table_fields = 21;
+  needs.table_fields = kMomentFields;
   with_dtype(args.problem.source.dtype, [&](auto element) {
     using T = decltype(element);
     run_pass<T, Absent, T>(args.problem, LayerNorm<VectorFor<T>>(args), needs);

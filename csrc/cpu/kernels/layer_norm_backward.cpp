@@ -56,14 +56,24 @@ struct LayerNormBackward : LayerNormPass<V> {
     return body(slice.with_kept_as_grad());
   }
 
+  // The moments' own tables are given up again.
+  template <class Slice>
+  Standardizers standardizers_of(const Slice& slice) const {
+    const auto lines = Standardizers::made_in(slice.room());
+    Room rest = slice.room();
+    const Slice own(slice.tile(), rest);
+    const auto stored = [&](Lines<V> some)
+                            NORMOPS_BODY { return load_statistics<V>(measured, some); };
+    const auto moments = measured.mean ? own.per_line(stored) : this->moments_of(own);
+    for (int64_t i = 0; i < slice.tile().shape.strands(); i += kWidth<V>) {
+      lines.set(i, this->standardizer_of(moments.from(i)));
+    }
+    return lines;
+  }
+
   template <class Slice>
   auto fold(const Slice& slice) const {
-    const Standardizers lines =
-        slice.each([&](Moments<V> moments) NORMOPS_BODY { return this->standardizer_of(moments); },
-                   measured.mean ? slice.per_line([&](Lines<V> own) NORMOPS_BODY {
-                     return load_statistics<V>(measured, own);
-                   })
-                                 : this->moments_of(slice));
+    const Standardizers lines = standardizers_of(slice);
     const auto sums = before_activation(slice, lines, false, [&](const auto& part) {
       return part.reduce_costly(StartFrom<GradientSums<V>>{}, AddWeightedGradient<V>{}, lines,
                                 this->weights.of(slice.tile()));
@@ -96,7 +106,7 @@ template <>
 void Backend::run(const LayerNormBackwardArgs& args) {
   const Problem& problem = args.problem;
   Needs needs;
-  needs.table_fields = 33;
+  needs.table_fields = kMomentFields + 3;
   needs.keeps = needs.keeps_for_itself = args.norm.activation != Activation::None;
   needs.sums[0] = args.grad_bias;
   needs.sums[1] = args.grad_weight;

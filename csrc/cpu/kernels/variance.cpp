@@ -1,4 +1,4 @@
-#include "core/passes/moments.h"
+#include "cpu/kernels/moments.h"
 #include "cpu/stages/run.h"
 
 namespace normops::cpu::NORMOPS_ISA {

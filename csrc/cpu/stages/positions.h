@@ -4,6 +4,7 @@
 
 #include "core/states/sums.h"
 #include "cpu/stages/fold.h"
+#include "cpu/stages/write.h"
 
 namespace normops::cpu::NORMOPS_ISA {
 
@@ -58,11 +59,10 @@ class PositionValues {
  private:
   template <class From>
   void fill(const From* from, int64_t count, S offset) const {
-    S* to = copy_.as<S>();
-    for (int64_t i = 0; i < count; i += kWidth<V>) {
-      const int lanes = lanes_for<V>(count - i);
-      store(to + i, load(from + i, lanes) + offset, lanes);
-    }
+    write_run</*kInAnyOrder=*/false>(
+        Inputs<From, Absent>{from, nullptr}, copy_.as<S>(), count, Storing::Plain,
+        [](int64_t /*next*/, int64_t /*count*/) {},
+        [offset](Element<V> element, Place /*place*/) NORMOPS_BODY { return element.x + offset; });
   }
 
   V constant_;
