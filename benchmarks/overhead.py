@@ -6,6 +6,7 @@ At this size the arithmetic is nothing, and what is timed is the way to the kern
 import argparse
 import statistics
 import timeit
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,9 @@ CALLS = [
     "group_norm(x, 2, weight, bias)",
     "layer_norm(x, (8,), weight, bias)",
     "rms_norm(x, (8,), weight)",
+    "add_layer_norm(x, x, (8,), weight, bias)",
+    "add_rms_norm(x, x, (8,), weight)",
+    "instance_norm(image)",
     "softmax(x, -1)",
     "softmax(x, dim=0)",
     "log_softmax(x, -1)",
@@ -40,16 +44,23 @@ CALLS = [
 CALLS_PER_ROUND = 500
 
 
+def _stock(name: str) -> Callable[..., object]:
+    if name.startswith("add_"):
+        norm = getattr(F, name.removeprefix("add_"))
+        return lambda x, residual, *rest: norm(x + residual, *rest)
+    return getattr(F, name, None) or getattr(torch, name)
+
+
 def microseconds(call: str, requires_grad: bool, rounds: int) -> tuple[float, float, float]:
     """Medians over rounds in which the two take turns: PyTorch's, ours, and the difference."""
     name = call.partition("(")[0]
-    shapes = {"x": (2, 8), "weight": (8,), "bias": (8,)}
+    shapes = {"x": (2, 8), "weight": (8,), "bias": (8,), "image": (1, 2, 8)}
     tensors = {
         key: torch.randn(shape, requires_grad=requires_grad) for key, shape in shapes.items()
     }
     timers = [
-        timeit.Timer(call, globals={name: getattr(module, name), **tensors})
-        for module in (F if hasattr(F, name) else torch, functional)
+        timeit.Timer(call, globals={name: function, **tensors})
+        for function in (_stock(name), getattr(functional, name))
     ]
     times = [
         [timer.timeit(CALLS_PER_ROUND) / CALLS_PER_ROUND * 1e6 for timer in timers]

@@ -139,6 +139,16 @@ def away_from_the_kink(grad, activation, z, error):
     return grad.clone().masked_fill_(z.abs() <= 2 * error, 0)
 
 
+def clear_of_group_kinks(grad, x, groups, weight, bias, eps, activation, offset=0.0):
+    if "relu" not in activation or x.numel() == 0:
+        return grad
+    z = exact_group_norm(x, groups, weight, bias, eps, "none", offset)[0]
+    error = accuracy.group_norm_bound(
+        *exact_group_norm(x, groups, eps=eps), eps, statistics_dtype(x)
+    )
+    return away_from_the_kink(grad, activation, z, size_of_weight(weight, offset, x) * error)
+
+
 def check_group_norm_results(
     results, x, groups, weight, bias, eps, activation, offset=0.0, slope=0.01
 ):
@@ -187,12 +197,7 @@ def check_group_norm(
     grad = torch.randn(x.shape).to(x.dtype) if grad is None else grad
     inputs, options = [x, weight, bias], (eps, activation, weight_offset, negative_slope)
     scale = size_of_weight(weight, weight_offset, x)
-    if "relu" in activation and x.numel():
-        z = exact_group_norm(x, groups, weight, bias, eps, "none", weight_offset)[0]
-        error = accuracy.group_norm_bound(
-            *exact_group_norm(x, groups, eps=eps), eps, statistics_dtype(x)
-        )
-        grad = away_from_the_kink(grad, activation, z, scale * error)
+    grad = clear_of_group_kinks(grad, x, groups, weight, bias, eps, activation, weight_offset)
     y, *grads = with_gradients(
         lambda x, w, b: ops.group_norm(x, groups, w, b, *options)[0], inputs, grad
     )
@@ -251,6 +256,7 @@ def assert_gradients_within(grads, exact_grads, terms, bounds):
 def check_widened_group_norm(x, groups, weight, bias, activation="none"):
     """The operator of CUDA's autocast is as good as a cast followed by float32 GroupNorm."""
     inputs, options, grad = [x, weight, bias], (1e-5, activation), torch.randn(x.shape)
+    grad = clear_of_group_kinks(grad, x, groups, weight, bias, *options)
     wide_x, *wide_parameters = (tensor.float() for tensor in inputs)
     results = ops._widened_group_norm(x, groups, weight, bias, *options)
     assert results[0].dtype == torch.float32

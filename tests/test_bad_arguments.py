@@ -22,7 +22,8 @@ INT64_MAX = 2**63 - 1
 
 def valid_arguments(op):
     described = _ops.OPERATORS[op._opname]
-    per_line = (2, 3) if described.lines is Lines.GROUPS else (2, 5)
+    groups = 6 if "instance" in op._opname else 3
+    per_line = (2, groups) if described.lines is Lines.GROUPS else (2, 5)
     shapes = {
         Role.FULL: (2, 6, 5),
         Role.PER_LINE: per_line,
@@ -216,7 +217,9 @@ def test_sparse_tensor(op_name, name):
     assert "Sparse" in refusal(op_name, arguments)
 
 
-@pytest.mark.parametrize("op_name", [name for name in OPERATORS if "group_norm" in name])
+@pytest.mark.parametrize(
+    "op_name", [name for name in OPERATORS if re.search("group|instance", name)]
+)
 @pytest.mark.parametrize("shape", [(), (6,)], ids=str)
 def test_group_norm_input_without_channels(op_name, shape, device):
     arguments = valid_arguments(OPERATORS[op_name]) | {"input": torch.rand(shape)}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from benchmarks import environment, measure, options, results, run, sweep, timing
 from benchmarks.options import parse
@@ -63,12 +64,14 @@ def test_filters_choose_the_cases():
 
 @pytest.mark.parametrize("op", CONTESTS)
 def test_every_op_is_checked_and_timed(bench, tmp_path, op):
-    arg = "" if op == "truncated_normal" else "2"
+    arg = "" if op.startswith(("truncated", "instance")) else "2"
     report = tmp_path / "report.json"
     status, _ = bench(f"--shape {op}:3x4x37:{arg} --dtype bfloat16 --peers eager --json", report)
     (saved,) = results.load(report)
     assert status == 0
-    assert [row.case.training for row in saved.rows] == ([False, True] if arg else [False])
+    assert [row.case.training for row in saved.rows] == [False, True][
+        : 1 + (op != "truncated_normal")
+    ]
     assert all(row.error <= 1 for row in saved.rows)
     assert all(row.timings.keys() == {"ours", "floor", "eager"} for row in saved.rows)
 
@@ -135,10 +138,12 @@ def test_a_peer_that_is_missing_or_lacks_the_dtype_is_shown_so(bench, monkeypatc
 @pytest.mark.parametrize("op", PEERS["onnxruntime"].ops)
 def test_onnxruntime_computes_what_we_do(op):
     pytest.importorskip("onnxruntime")
-    workload = parse_workload(f"{op}:2x3x4x5:1,2")
+    arg = "" if op.startswith("instance") else "2,3" if op.endswith("_norm") else "1,2"
+    workload = parse_workload(f"{op}:2x3x4x5:{arg}")
     contest = workload.contest(torch.float32)
     for call in PEERS["onnxruntime"].calls(workload, contest):
-        torch.testing.assert_close(call().view(workload.shape), contest.ours())
+        results = [result.view(workload.shape) for result in tree_leaves(call())]
+        torch.testing.assert_close(results, tree_leaves(contest.ours()))
 
 
 def test_numpy_finds_what_we_do():

@@ -34,9 +34,10 @@ normops::add_rms_norm(Tensor input, Tensor residual, int[1]? dim, Tensor? weight
 normops::amax(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::amin(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::aminmax(Tensor input, int[1]? dim=None, bool keepdim=False) -> (Tensor min, Tensor max)
-normops::apply_group_norm(Tensor input, int num_groups, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> Tensor
+normops::apply_instance_norm(Tensor input, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> Tensor
 normops::group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> (Tensor output, Tensor mean, Tensor variance)
 normops::group_norm_(Tensor(a!) input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> (Tensor mean, Tensor variance)
+normops::instance_norm(Tensor input, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> (Tensor output, Tensor mean, Tensor variance)
 normops::l2_normalize(Tensor input, int[1]? dim=None, float eps=0.) -> Tensor
 normops::layer_norm(Tensor input, int[1]? dim, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> Tensor
 normops::log_softmax(Tensor input, int[1] axes, ScalarType? dtype=None) -> Tensor

@@ -211,7 +211,9 @@ def test_backward_keeps_the_sum_and_the_parameters_alone():
 @pytest.mark.parametrize("shape", [(2048, 768, 1), (8192, 128, 1), (4, 96, 3136)], ids=shape_id)
 def test_scratch_is_under_a_twentieth_of_the_input(shape):
     x, parameters = torch.randn(shape).bfloat16(), torch.randn(2, shape[1]).bfloat16()
-    sizes = allocations(
-        lambda: with_gradients(lambda x, w, b: ops.layer_norm(x, [1], w, b), [x, *parameters], x)
-    )
-    assert sum(sizes) < 2.05 * x.nbytes
+    options = [1], *parameters, 1e-5, "none", 0.0, 0.0
+    for call in (
+        lambda: ops.layer_norm(x, *options),
+        lambda: ops._layer_norm_backward(x, None, x, *options, True, [True] * 3),
+    ):
+        assert sum(allocations(call)) < 1.05 * x.nbytes

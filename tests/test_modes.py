@@ -31,14 +31,13 @@ def autocast(device):
 @pytest.mark.parametrize("where", ["cpu", "cuda"])
 def test_autocast_gives_pytorchs_dtypes(where, dtype, monkeypatch):
     def dtypes(nn_functions, functions):
-        x, weight = (
-            torch.empty(2, 4, 3, dtype=dtype, device=where),
-            torch.empty(4, dtype=dtype, device=where),
+        x, weight, last = (
+            torch.empty(size, dtype=dtype, device=where) for size in [(2, 4, 3), 4, 3]
         )
         results = [
             nn_functions.group_norm(x, 2, weight, weight),
-            nn_functions.layer_norm(x.mT, (4,), weight, weight),
-            nn_functions.rms_norm(x.mT, (4,), weight),
+            nn_functions.layer_norm(x, (3,), last, last),
+            nn_functions.rms_norm(x, (3,), last),
             nn_functions.instance_norm(x, weight=weight),
             nn_functions.softmax(x, 1),
             nn_functions.log_softmax(x, -1),

@@ -1,4 +1,4 @@
-"""The norms' drop-ins and modules: what they add to PyTorch's, by every route that a call can take."""
+"""The norms' drop-ins and modules: what they add to PyTorch's, by every route."""
 
 import contextlib
 import itertools
@@ -244,6 +244,15 @@ def test_given_statistics_are_used_as_they_are(shape, layout, dtype, device):
         assert_close(
             actual.double(), expected, rtol=eps, atol=10 * min(eps, 1e-6) * expected.abs().max()
         )
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_trace_of_instance_norm_serves_any_channel_count():
+    traced, x = (
+        torch.jit.trace(lambda x: functional.instance_norm(x), torch.randn(2, 2, 5)),
+        torch.randn(2, 4, 5),
+    )
+    assert_close(traced(x), F.instance_norm(x))
 
 
 def test_constant_channels_give_zeros(device):

@@ -99,7 +99,8 @@ def test_the_drop_ins_give_stocks_nodes(export):
 def test_the_norms_give_stocks_nodes(name):
     x, size = images(), 4 if name == "InstanceNorm2d" else 6
     stock, model = (getattr(package, name)(size) for package in (nn, torch_normops.nn))
-    assert nodes(proto := direct(model, x)) == nodes(direct(stock, x))
+    proto = direct(model, x)
+    assert nodes(proto) == nodes(direct(stock, x))
     assert_close(run(proto, x)[0], stock(x))
 
 

@@ -19,8 +19,8 @@ from torch_normops import override
 MODULES = {
     "layer_norm": lambda: nn.LayerNorm(6),
     "rms_norm": lambda: nn.RMSNorm([5, 6]),
-    "group_norm": lambda: nn.InstanceNorm2d(4, affine=True, track_running_stats=True),
-    "apply_group_norm": lambda: nn.InstanceNorm2d(4, track_running_stats=True).eval(),
+    "instance_norm": lambda: nn.InstanceNorm2d(4, affine=True, track_running_stats=True),
+    "apply_instance_norm": lambda: nn.InstanceNorm2d(4, track_running_stats=True).eval(),
 }
 EACH_MODULE = pytest.mark.parametrize("kernel", MODULES)
 

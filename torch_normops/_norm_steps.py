@@ -58,7 +58,7 @@ def by_position(parameter: Tensor, input: Tensor, dims: Sequence[int]) -> Tensor
 
 
 def plain_norm(norm: Any, takes_bias: bool, shape: Sequence[int], eps: float | None) -> PlainNorm:
-    """From a function with the signature of ``F.layer_norm``, or without a bias of ``F.rms_norm``."""
+    """From a function like ``F.layer_norm``, or like ``F.rms_norm``, which takes no bias."""
     if takes_bias:
         return lambda input, weight, bias: norm(input, shape, weight, bias, eps)
     return lambda input, weight, _: norm(input, shape, weight, eps)

@@ -76,7 +76,7 @@ def _along_dims(operator: Operator, size: int, arguments: Arguments) -> Any:
 
 
 def _separate_roles(operator: Operator, arguments: Arguments) -> list[Role]:
-    """Those of the tensors that differ between the members, and of the gradients that are wanted."""
+    """Those of the tensors that differ between the members, and of the wanted gradients."""
     batched = [
         role for name, role in operator.tensors.items() if isinstance(arguments[name], Batched)
     ]
@@ -142,8 +142,9 @@ def _in_groups(operator: Operator, size: int, arguments: Arguments) -> Any:
         return result.unflatten(1, (size, result.size(1) // size)).movedim(1, 0)
 
     folded = {name: fold(tensor, roles[name]) for name, tensor in tensors.items()}
-    groups = arguments["num_groups"] * (size if dim == 1 else 1)
-    results = op(**arguments | folded | {"num_groups": groups})
+    if dim == 1 and "num_groups" in arguments:
+        arguments = arguments | {"num_groups": arguments["num_groups"] * size}
+    results = op(**arguments | folded)
     if op._schema.is_mutable:
         # Where folding made a view, this finds the same memory on both sides and does nothing.
         input.members.copy_(unfold(folded["input"], Role.FULL).view_as(input.members))

@@ -63,7 +63,7 @@ class GroupNorm(_Activated, torch.nn.GroupNorm):
 class _OverDims(_Activated):
     """Adds ``dim`` and ``weight_offset`` too. A new weight and its offset add up to 1."""
 
-    weight: Tensor
+    weight: Any
 
     def __init__(
         self, *args: Any, dim: int | None = None, weight_offset: float = 0.0, **kwargs: Any

@@ -103,7 +103,7 @@ class GroupDerivatives {
 template <bool kGiven>
 struct GroupNormFormula {
   static constexpr const char* kName =
-      kGiven ? "NormopsApplyGroupNormBackward" : "NormopsGroupNormBackward";
+      kGiven ? "NormopsApplyInstanceNormBackward" : "NormopsGroupNormBackward";
   static constexpr size_t kInputs = 3, kSavedInputs = kGiven ? 5 : 3,
                           kSavedOutputs = kGiven ? 0 : 2;
   using Options = std::tuple<int64_t, double, std::string, double, double>;
@@ -176,16 +176,29 @@ ThreeTensors group_norm(c10::DispatchKeySet keys, const Tensor& input, int64_t n
   return results;
 }
 
-Tensor apply_group_norm(c10::DispatchKeySet keys, const Tensor& input, int64_t num_groups,
-                        const Tensor& mean, const Tensor& variance, const OptionalTensor& weight,
-                        const OptionalTensor& bias, double eps, std::string_view activation,
-                        double weight_offset, double negative_slope) {
-  using Op = ops::ApplyGroupNorm;
+ThreeTensors instance_norm(c10::DispatchKeySet keys, const Tensor& input,
+                           const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+                           std::string_view activation, double weight_offset,
+                           double negative_slope) {
+  ThreeTensors results = run_below<ops::InstanceNorm>(keys, input, weight, bias, eps, activation,
+                                                      weight_offset, negative_slope);
+  const auto& [output, mean, variance] = results;
+  record_group_norm<ops::InstanceNorm, false>(
+      {output, mean, variance}, input, ops::channel_groups(input), mean, variance,
+      {weight, bias, eps, activation, weight_offset, negative_slope});
+  return results;
+}
+
+Tensor apply_instance_norm(c10::DispatchKeySet keys, const Tensor& input, const Tensor& mean,
+                           const Tensor& variance, const OptionalTensor& weight,
+                           const OptionalTensor& bias, double eps, std::string_view activation,
+                           double weight_offset, double negative_slope) {
+  using Op = ops::ApplyInstanceNorm;
   TORCH_CHECK(!is_differentiated(mean, variance), Checks(Op::kName).prefix(),
               "mean and variance must not need a derivative. Detach them");
-  Tensor output = run_below<Op>(keys, input, num_groups, mean, variance, weight, bias, eps,
-                                activation, weight_offset, negative_slope);
-  record_group_norm<Op, true>({output}, input, num_groups, mean, variance,
+  Tensor output = run_below<Op>(keys, input, mean, variance, weight, bias, eps, activation,
+                                weight_offset, negative_slope);
+  record_group_norm<Op, true>({output}, input, ops::channel_groups(input), mean, variance,
                               {weight, bias, eps, activation, weight_offset, negative_slope});
   return output;
 }
@@ -220,7 +233,8 @@ ThreeTensors group_norm_backward(c10::DispatchKeySet keys, const Tensor& grad_ou
 TORCH_LIBRARY_IMPL(normops, Autograd, library) {
   library.impl(ops::GroupNorm::kName, TORCH_FN(group_norm<ops::GroupNorm>));
   library.impl(ops::WidenedGroupNorm::kName, TORCH_FN(group_norm<ops::WidenedGroupNorm>));
-  library.impl(ops::ApplyGroupNorm::kName, TORCH_FN(apply_group_norm));
+  library.impl(ops::InstanceNorm::kName, TORCH_FN(instance_norm));
+  library.impl(ops::ApplyInstanceNorm::kName, TORCH_FN(apply_instance_norm));
   library.impl(ops::GroupNormBackward::kName, TORCH_FN(group_norm_backward));
 }
 

@@ -79,6 +79,11 @@ Tensor normalized(GroupNormCall call, at::ScalarType dtype, const GroupStatistic
   return output;
 }
 
+ThreeTensors measured(const GroupNormCall& call, at::ScalarType dtype) {
+  const GroupStatistics statistics = GroupStatistics::allocate_for(call);
+  return {normalized(call, dtype, statistics), statistics.mean, statistics.variance};
+}
+
 }  // namespace
 
 GroupNormCall GroupNormCall::checked(const Checks& check, const Tensor& input, int64_t num_groups,
@@ -143,18 +148,26 @@ ThreeTensors GroupNormOp<kWidens>::run(const Tensor& input, int64_t num_groups,
       GroupNormCall::checked(Checks(kName), input, num_groups,
                              {weight, bias, eps, activation, weight_offset, negative_slope});
   const at::ScalarType dtype = input.scalar_type();
-  const GroupStatistics statistics = GroupStatistics::allocate_for(call);
-  return {normalized(call, kWidens ? compute_dtype(dtype) : dtype, statistics), statistics.mean,
-          statistics.variance};
+  return measured(call, kWidens ? compute_dtype(dtype) : dtype);
 }
 
-Tensor ApplyGroupNorm::run(const Tensor& input, int64_t num_groups, const Tensor& mean,
-                           const Tensor& variance, const OptionalTensor& weight,
-                           const OptionalTensor& bias, double eps, std::string_view activation,
-                           double weight_offset, double negative_slope) {
+ThreeTensors InstanceNorm::run(const Tensor& input, const OptionalTensor& weight,
+                               const OptionalTensor& bias, double eps, std::string_view activation,
+                               double weight_offset, double negative_slope) {
+  return measured(
+      GroupNormCall::checked(Checks(kName), input, channel_groups(input),
+                             {weight, bias, eps, activation, weight_offset, negative_slope}),
+      input.scalar_type());
+}
+
+Tensor ApplyInstanceNorm::run(const Tensor& input, const Tensor& mean, const Tensor& variance,
+                              const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+                              std::string_view activation, double weight_offset,
+                              double negative_slope) {
   const Checks check(kName);
-  const auto call = GroupNormCall::checked(
-      check, input, num_groups, {weight, bias, eps, activation, weight_offset, negative_slope});
+  const auto call =
+      GroupNormCall::checked(check, input, channel_groups(input),
+                             {weight, bias, eps, activation, weight_offset, negative_slope});
   call.check_statistic(check, "mean", mean);
   call.check_statistic(check, "variance", variance);
   return normalized(call, input.scalar_type(),
@@ -221,7 +234,8 @@ ThreeTensors GroupNormBackward::run(const Tensor& grad_output, const OptionalTen
 TORCH_LIBRARY_FRAGMENT(normops, library) {
   define<GroupNorm>(library);
   define<WidenedGroupNorm>(library);
-  define<ApplyGroupNorm>(library);
+  define<InstanceNorm>(library);
+  define<ApplyInstanceNorm>(library);
   define<GroupNormBackward>(library);
 }
 

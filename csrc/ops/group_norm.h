@@ -23,6 +23,12 @@ struct GroupStatistics {
   static GroupStatistics allocate_for(const GroupNormCall& call);
 };
 
+// InstanceNorm's group count. An input without channels is left for the checks to refuse.
+inline int64_t channel_groups(const Tensor& input) {
+  return input.dim() < 2 ? 1
+                         : std::max<int64_t>(input.sym_size(1).guard_int(__FILE__, __LINE__), 1);
+}
+
 // Whether kernels can take this tensor as it lies in memory.
 bool has_group_layout(const Tensor& tensor);
 
@@ -72,17 +78,26 @@ struct GroupNormInPlace {
                         double weight_offset, double negative_slope);
 };
 
-// With statistics that are given, such as running ones.
-struct ApplyGroupNorm {
-  static constexpr const char* kName = "apply_group_norm";
+// A group for each channel. Unlike GroupNorm, it keeps its dtype under autocast.
+struct InstanceNorm {
+  static constexpr const char* kName = "instance_norm";
   static constexpr const char* kSchema =
-      "(Tensor input, int num_groups, Tensor mean, Tensor variance, " NORMOPS_NORM_OPTIONS
-      " -> Tensor";
+      "(Tensor input, " NORMOPS_NORM_OPTIONS " -> (Tensor output, Tensor mean, Tensor variance)";
 
-  static Tensor run(const Tensor& input, int64_t num_groups, const Tensor& mean,
-                    const Tensor& variance, const OptionalTensor& weight,
-                    const OptionalTensor& bias, double eps, std::string_view activation,
-                    double weight_offset, double negative_slope);
+  static ThreeTensors run(const Tensor& input, const OptionalTensor& weight,
+                          const OptionalTensor& bias, double eps, std::string_view activation,
+                          double weight_offset, double negative_slope);
+};
+
+// With statistics that are given, such as running ones.
+struct ApplyInstanceNorm {
+  static constexpr const char* kName = "apply_instance_norm";
+  static constexpr const char* kSchema =
+      "(Tensor input, Tensor mean, Tensor variance, " NORMOPS_NORM_OPTIONS " -> Tensor";
+
+  static Tensor run(const Tensor& input, const Tensor& mean, const Tensor& variance,
+                    const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+                    std::string_view activation, double weight_offset, double negative_slope);
 };
 
 struct GroupNormBackward {

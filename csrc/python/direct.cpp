@@ -36,10 +36,21 @@ bool are_alike(const Tensor& input, const OptionalTensor& weight, const Optional
     }
     const at::ScalarType dtype = parameter->scalar_type();
     return (dtype == input.scalar_type() || dtype == at::kFloat) &&
-           (parameter->dim() < 2 || parameter->size(0) != 1 || input.size(0) == 1);
+           (parameter->dim() < 2 || parameter->size(0) != 1 || input.dim() == 0 ||
+            input.size(0) == 1);
   };
   return suits(weight) && suits(bias) &&
          (!weight.has_value() || !bias.has_value() || weight->dim() == bias->dim());
+}
+
+// A result that is contiguous or channels-last, from run(the input as it is to be read).
+template <class Run>
+Tensor in_nearest_format(const Tensor& input, const Run& run) {
+  const at::MemoryFormat format = input.suggest_memory_format();
+  const bool is_read_in_place =
+      format == at::MemoryFormat::Contiguous && ops::has_only_gaps_between_samples(input);
+  auto results = run(is_read_in_place ? input : in_format(input, format));
+  return with_standard_strides(std::move(std::get<0>(results)), format);
 }
 
 OptionalTensor group_norm(const Tensor& input, int64_t num_groups, const OptionalTensor& weight,
@@ -49,24 +60,24 @@ OptionalTensor group_norm(const Tensor& input, int64_t num_groups, const Optiona
   if (num_groups <= 0 || input.numel() / 2 < num_groups || !are_alike(input, weight, bias)) {
     return std::nullopt;
   }
-  const at::MemoryFormat format = input.suggest_memory_format();
-  const bool is_read_in_place =
-      format == at::MemoryFormat::Contiguous && ops::has_only_gaps_between_samples(input);
-  auto results =
-      handle<ops::GroupNorm>().call(is_read_in_place ? input : in_format(input, format), num_groups,
-                                    weight, bias, eps, activation, weight_offset, negative_slope);
-  return with_standard_strides(std::move(std::get<0>(results)), format);
+  return in_nearest_format(input, [&](const Tensor& source) {
+    return handle<ops::GroupNorm>().call(source, num_groups, weight, bias, eps, activation,
+                                         weight_offset, negative_slope);
+  });
 }
 
-// Without running statistics. Unlike GroupNorm, it keeps its dtype under autocast.
+// Without running statistics.
 OptionalTensor instance_norm(const Tensor& input, const OptionalTensor& weight,
                              const OptionalTensor& bias, double eps, std::string_view activation,
                              double negative_slope) {
-  if (input.dim() < 3 || input.numel() <= input.size(0) * input.size(1)) {
+  if (input.dim() < 3 || input.numel() <= input.size(0) * input.size(1) ||
+      !are_alike(input, weight, bias)) {
     return std::nullopt;
   }
-  const c10::impl::ExcludeDispatchKeyGuard guard(c10::autocast_dispatch_keyset);
-  return group_norm(input, input.size(1), weight, bias, eps, activation, 0, negative_slope);
+  return in_nearest_format(input, [&](const Tensor& source) {
+    return handle<ops::InstanceNorm>().call(source, weight, bias, eps, activation,
+                                            /*weight_offset=*/0.0, negative_slope);
+  });
 }
 
 // Like any function here, it is reached only in a plain eager call on tensors that have kernels.

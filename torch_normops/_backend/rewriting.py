@@ -114,7 +114,7 @@ def _fuse_into_operator(node: Node) -> None:
     """For a norm that was switched already, but not fused."""
     output = node.next
     if (
-        node.args[5:] == ("none",)
+        node.args[5:6] == ("none",)
         and _is_on_plain_tensors(node)
         and policy.beats_inductor("group_norm", node, has_activation=True)
         and (output.target, output.args) == (operator.getitem, (node, 0))

@@ -98,13 +98,13 @@ def norm_gradient_bounds(
     z: Tensor,
     offset: Tensor,
     term: Tensor,
-    summed: Sequence[int],
+    summed: list[int],
 ) -> list[Tensor]:
-    """The same from the input gradient's largest ``term``, and the dims that the others sum over."""
-    is_double = grad.dtype == torch.float64
-    tolerance = norm_bound(z, offset, grad.dtype if is_double else torch.float32) * (
-        10 if is_double else 1
-    )
+    """The same from the input gradient's largest ``term``, and the dims that others sum over."""
+    if grad.dtype == torch.float64:
+        tolerance = 10 * norm_bound(z, offset, torch.float64)
+    else:
+        tolerance = norm_bound(z, offset, torch.float32)
     size = grad.double().abs()
 
     def largest(values: Tensor, like: Tensor) -> Tensor:

@@ -45,12 +45,13 @@ def _channel_shards(input: DTensor, groups: int) -> int:
 
 
 def _in_groups(operator: Operator, arguments: Arguments) -> Sharding:
-    groups = arguments["num_groups"]
-    shards = _channel_shards(arguments[operator.leader], groups)
+    input = arguments[operator.leader]
+    groups = arguments.get("num_groups", input.size(1))
+    shards = _channel_shards(input, groups)
     by_group, by_channel = ({0: 0, 1: 1}, {1: 0}) if shards > 1 else ({0: 0}, {})
     by_channel = by_group if has_sample_parameters(arguments, 1) else by_channel
     dims = {Role.FULL: by_group, Role.PER_LINE: by_group, Role.PER_CHANNEL: by_channel}
-    return Sharding(dims, {"num_groups": groups // shards})
+    return Sharding(dims, {"num_groups": groups // shards} if "num_groups" in arguments else {})
 
 
 def _replicated(operator: Operator, arguments: Arguments) -> Sharding:

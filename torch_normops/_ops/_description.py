@@ -20,7 +20,7 @@ class Lines(Enum):
     """How a call's elements are cut into lines, each of which is computed without the others."""
 
     DIMS = auto()  # along the dims that an argument names
-    GROUPS = auto()  # of [N, C, *]: each sample's `num_groups` runs of channels
+    GROUPS = auto()  # of [N, C, *]: each sample's `num_groups` runs of channels, or its channels
     STREAM = auto()  # not at all: the result is one random stream
 
 

@@ -35,28 +35,37 @@ def _formula(
     return like(input, output, dtype), *moments.mean_and_variance()
 
 
+def _instance_formula(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _formula(input, torch.sym_max(input.size(1), 1), *args, **kwargs)
+
+
 def _apply_formula(
-    input: Tensor, num_groups: int, mean: Tensor, variance: Tensor, *args: Any, **kwargs: Any
+    input: Tensor, mean: Tensor, variance: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     options = Options(*args, **kwargs)
     # Halved, the difference cannot overflow. And ONNX's optimizer would drop a tiny addend.
-    halves = _groups_of(input, num_groups) * 0.5 - mean[..., None] * 0.5
+    halves = _groups_of(input, mean.size(1)) * 0.5 - mean[..., None] * 0.5
     total = (variance * 2**40 + options.eps * 2**40).sqrt() * 2**-20
     deviation = torch.where(variance < 1, total, (variance + options.eps).sqrt())
     return like(input, _finish(halves / (deviation[..., None] * 0.5), input, options))
 
 
 def _onnx(
-    input: Tensor, num_groups: int, *args: Any, **kwargs: Any
+    input: Tensor, num_groups: int | None, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """InstanceNorm's has no group count."""
     options = Options(*args, **kwargs)
 
     def native(input: Tensor, *parameters: Tensor | None) -> Tensor:
         weight, bias = (p if p is None else in_dtype(p, input.dtype) for p in parameters)
+        if num_groups is None:
+            return torch.instance_norm(
+                input, weight, bias, None, None, True, 0.0, options.eps, False
+            )
         return torch.group_norm(input, num_groups, weight, bias, options.eps)
 
     # The exporters drop whichever results are not used.
-    output, mean, variance = _formula(input, num_groups, *options)
+    output, mean, variance = _formula(input, num_groups or input.size(1), *options)
     if input.dtype != torch.float64:  # for which ONNX Runtime lacks the native node
         output = over_channels(native, input, options)
     return output, mean, variance
@@ -128,7 +137,16 @@ FAMILY = Family(
             samples=[lambda: (leaf(2, 4, 3, dtype=torch.half), 2, leaf(4, dtype=torch.half))],
         ),
         Operator(
-            "apply_group_norm",
+            "instance_norm",
+            _TENSORS,
+            _RESULTS,
+            Lines.GROUPS,
+            formula=_instance_formula,
+            onnx=lambda input, *args, **kwargs: _onnx(input, None, *args, **kwargs),
+            differentiable_samples=[lambda: (leaf(2, 2, 3), leaf(2), leaf(2), 1e-2, "leaky_relu")],
+        ),
+        Operator(
+            "apply_instance_norm",
             _TENSORS | dict.fromkeys(["mean", "variance"], Role.PER_LINE),
             [Role.FULL],
             Lines.GROUPS,
@@ -137,8 +155,7 @@ FAMILY = Family(
             differentiable_samples=[
                 lambda: (
                     leaf(2, 4, 3),
-                    2,
-                    *leaf(2, 2, 2).exp().detach(),
+                    *leaf(2, 2, 4).exp().detach(),
                     leaf(4),
                     leaf(4),
                     0.1,

@@ -17,7 +17,7 @@ class PythonFunction:
         self.stock = _copy_of(self._public) if _is_pytorchs(self._public) else self._public
 
     def give_body(self, body: Callable[..., Any], switch: Callable[..., Any]) -> None:
-        """Leaves it the same object. ``body`` runs with PyTorch's globals, and is given ``_switch``.
+        """Leaves it the same object. ``body`` runs with PyTorch's globals, and gets ``_switch``.
 
         Binding its name anew would miss ``from torch.nn.functional import normalize``, and would
         break every table that has the function as a key, such as Dynamo's and those of subclasses.

@@ -30,7 +30,7 @@ def group_norm(
     activation: str = "none",
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """``F.group_norm``, as ``activation(normalized * (weight_offset + weight) + bias)`` in one pass.
+    """``F.group_norm``, as ``activation(normalized * (weight_offset + weight) + bias)``.
 
     The parameters are ``[C]``, or ``[N, C]`` for each sample.
 

@@ -11,7 +11,6 @@ from torch.fx import Proxy
 
 from torch_normops import _pytorch
 from torch_normops._checkpoints import has_saved_tensor_hooks
-from torch_normops._dims import integer
 from torch_normops._layout import in_nearest_format, surely
 from torch_normops._library import direct
 from torch_normops._norm_steps import Options, PlainNorm, over_channels
@@ -89,28 +88,19 @@ def _run(
     momentum: float,
     options: Options,
 ) -> Tensor:
-    groups = max(integer("instance_norm", "the channel count", input.size(1)), 1)
     options = alike(options, input.shape[1:2], input.shape[:2])
     if running_mean is None or running_var is None or surely(input.size(1) == 0):
-        return _group_norm(input, groups, options)[0]
+        return call_operator("instance_norm", input, *options)[0]
     dtype = torch.promote_types(input.dtype, torch.float32)
     if not use_input_stats:
-        given = (r.to(dtype).expand(input.size(0), groups) for r in (running_mean, running_var))
-        return call_operator("apply_group_norm", input, groups, *given, *options)
-    output, mean, variance = _group_norm(input, groups, options)
+        given = (r.to(dtype).expand(input.size(0), -1) for r in (running_mean, running_var))
+        return call_operator("apply_instance_norm", input, *given, *options)
+    output, mean, variance = call_operator("instance_norm", input, *options)
     if not surely(input.numel() == 0):  # which says nothing of the statistics
         count = math.prod(input.shape[2:])
         for running, own in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
             running.copy_(running.to(dtype) * (1 - momentum) + own.detach().mean(0) * momentum)
     return output
-
-
-def _group_norm(input: Tensor, groups: int, options: Options) -> tuple[Tensor, Tensor, Tensor]:
-    """Autocast would widen it, and leaves PyTorch's InstanceNorm alone."""
-    if input.is_cuda and torch.is_autocast_enabled("cuda"):
-        with torch.autocast("cuda", enabled=False):
-            return call_operator("group_norm", input, groups, *options)
-    return call_operator("group_norm", input, groups, *options)
 
 
 def _check_like_pytorch(

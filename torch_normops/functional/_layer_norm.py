@@ -37,7 +37,7 @@ def layer_norm(
     activation: str = "none",
     negative_slope: float = 0.01,
 ) -> Tensor:
-    """``F.layer_norm``, as ``activation(normalized * (weight_offset + weight) + bias)`` in one pass.
+    """``F.layer_norm``, as ``activation(normalized * (weight_offset + weight) + bias)``.
 
     ``dim`` is the first of the dims that ``normalized_shape`` describes, if they are not the last.
     The parameters have that shape, or values for each sample, such as ``[N, 1, C]``.
