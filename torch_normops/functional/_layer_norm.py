@@ -276,7 +276,8 @@ def _dims(name: str, input: Tensor, shape: Sequence[int], dim: int | None) -> li
     first = -count if dim is None else integer(name, "dim", dim)
     if dim is not None and not -rank <= first < rank:
         raise IndexError(
-            f"{name}: dim must be in [{-rank}, {rank - 1}] for a tensor of rank {rank}, but got {dim}"
+            f"{name}: dim must be in [{-rank}, {rank - 1}] "
+            f"for a tensor of rank {rank}, but got {dim}"
         )
     start = first + rank if first < 0 else first
     sizes = zip(input.shape[start:], shape, strict=False)
