@@ -191,7 +191,7 @@ MISTAKES = [
     *[
         (name, (X, shape), {})
         for name in ("layer_norm", "rms_norm")
-        for shape in (3, (), (4,), (3.0,), (1, 2, 4, 3))
+        for shape in (3, (), (4,), (3.0,), (None,), (torch.tensor(4),), (1, 2, 4, 3))
     ],
     *[(name, (X, (3,), X[0]), {}) for name in ("layer_norm", "rms_norm")],
     ("layer_norm", (X, (3,)), {"eps": None}),
@@ -200,6 +200,7 @@ MISTAKES = [
     ("instance_norm", (X, X[0, :, 0]), {}),
     ("instance_norm", (X,), {"use_input_stats": False}),
     ("instance_norm", (X,), {"momentum": None}),
+    ("instance_norm", (X,), {"use_input_stats": 1}),
 ]
 
 

@@ -112,6 +112,15 @@ def test_far_from_zero(shape, device):
     check_layer_norm("layer_norm", torch.randn(shape) + 1e5, [1], *torch.randn(2, shape[1]))
 
 
+def test_an_infinity_gives_the_same_gradient_fused_or_composed(device):
+    x, weight = torch.tensor([[math.inf, 1, 2], [1, 2, 3]]), torch.ones(3, requires_grad=True)
+    grads = [
+        torch.autograd.grad(ops.rms_norm(x, [1], weight).sum(), weight, create_graph=composed)[0]
+        for composed in (False, True)
+    ]
+    assert_close(grads, [torch.tensor([math.nan, 0.925819, 1.388729])] * 2, equal_nan=True)
+
+
 def test_relu_gives_zero_where_a_slope_of_zero_would_not(device):
     x, bias = torch.zeros(1, 3), torch.tensor([-math.inf, -1.0, math.nan])
     y = ops.layer_norm(x, [1], None, bias, 1e-5, "relu")

@@ -255,6 +255,47 @@ def test_a_trace_of_instance_norm_serves_any_channel_count():
     assert_close(traced(x), F.instance_norm(x))
 
 
+def test_with_given_statistics_the_gradient_ignores_the_inputs_size(device):
+    x, ones = torch.tensor([[[1, 3e38, math.inf]]]), torch.ones(1)
+    _, dx = with_gradients(
+        lambda x: functional.instance_norm(x, 0 * ones, ones / 4, ones / 10, None, False, eps=0),
+        [x],
+        torch.ones_like(x),
+    )
+    assert_close(dx, torch.full_like(x, 0.2))
+
+
+def test_a_subclass_adds_the_offset_in_float32():
+    x, weight = torch.tensor([[3.0, 0, 0, 0]]).bfloat16().neg(), torch.full([4], 0.003).bfloat16()
+    x, bias = labelled(x), torch.full([4], 2.0).bfloat16()
+    y = functional.rms_norm(x, [4], weight, bias=bias, weight_offset=1.0)
+    assert y[0, 0].item() == pytest.approx(-0.006, rel=0.01)
+
+
+@pytest.mark.parametrize("options", [{"weight_offset": 1.0}, {"activation": "relu"}], ids=str)
+def test_an_encoder_layers_fast_path_does_not_bypass_the_options(options):
+    layer, x = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), torch.randn(2, 3, 8)
+    layer.norm1 = nn.LayerNorm(8, **options)
+    assert_close(torch.no_grad()(layer.eval())(x), layer(x))
+
+
+@pytest.mark.fallback
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_nested_tensor_falls_back_with_its_activation():
+    x, weight = torch.randn(3, 8), torch.randn(8)
+    y = functional.layer_norm(
+        torch.nested.nested_tensor([x, x[:2]]), [8], weight, weight, activation="relu"
+    )
+    assert_close(y[0], F.layer_norm(x, [8], weight, weight).relu())
+
+
+def test_fx_traces_instance_norm_and_a_norm_of_a_constant():
+    model, x = torch.nn.Sequential(nn.InstanceNorm1d(3, activation="relu")), torch.randn(3, 5)
+    assert_close(torch.fx.symbolic_trace(model)(x), model(x))
+    traced = torch.fx.symbolic_trace(lambda w: functional.rms_norm(x, [5], w, weight_offset=1.0))
+    assert_close(traced(x[0]), F.rms_norm(x, [5], 1 + x[0]))
+
+
 def test_constant_channels_give_zeros(device):
     assert not functional.instance_norm(torch.full((2, 3, 50), 3.3e7)).any()
 

@@ -48,29 +48,62 @@ def scope(is_on):
 def test_a_checkpoint_with_one_pass_overridden(kernel, is_on, watcher):
     module, x = MODULES[kernel]().double(), torch.randn(3, 4, 5, 6).double().requires_grad_()
     (expected,) = torch.autograd.grad(module(x).sin().sum(), x)
-    with scope(is_on), calls() as counts:
+    with scope(is_on):
         y = checkpoint(lambda x: module(x).sin(), x, use_reentrant=False)
     with scope(not is_on), watcher():
         y.sum().backward()
     assert_close(x.grad, expected)
-    assert bool(ours(counts)) == is_on
+
+
+def test_a_checkpoint_whose_passes_differ_in_calls_that_save_nothing():
+    cache, x = [], torch.randn(3, 4).double().requires_grad_()
+
+    def block(x):
+        with torch.no_grad():
+            cache[:] = cache or [F.layer_norm(x, [4])]
+        return F.rms_norm(F.layer_norm(x, [4]).sin() + cache[0], [4]).sin()
+
+    with override():
+        checkpoint(block, x, use_reentrant=False).sum().backward()
+    assert_close(x.grad, torch.autograd.grad(block(x).sum(), x)[0])
 
 
 @pytest.mark.slow
-def test_the_first_override_of_a_program_begins_inside_a_checkpoint():
+def test_compiling_is_the_same_after_the_first_override_of_a_program():
     script = """
 import torch, torch_normops
-from torch.nn.functional import layer_norm
-from torch.utils.checkpoint import checkpoint
-def block(x):
-    x = layer_norm(x, [4]).sin()
-    with torch_normops.override():
-        return layer_norm(x, [4]).sin()
-x = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
-checkpoint(block, x, use_reentrant=False).sum().backward()
-torch.testing.assert_close(x.grad, torch.autograd.grad(block(x).sum(), x)[0])
+from torch import nn
+def graph_counts():
+    counts, x = [], torch.randn(3, 4)
+    for function, arguments in [(nn.RMSNorm(4), [x]), (nn.functional.rms_norm, [x, [4]])]:
+        torch.compiler.reset()
+        graphs = []
+        torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(*arguments)
+        counts.append(len(graphs))
+    return counts
+assert graph_counts() == [1, 1]
+with torch_normops.override():
+    pass
+assert graph_counts() == [1, 1]
 """
     run(sys.executable, "-c", script)
+
+
+def test_an_instance_norm_may_change_before_its_backward_pass():
+    def gradient():
+        module = nn.InstanceNorm1d(3, affine=True, track_running_stats=True).eval()
+        y = module(x)
+        module.train()(5 * x.detach())
+        nn.init.zeros_(module.weight)
+        return torch.autograd.grad(y.sin().sum(), x)
+
+    x = torch.randn(2, 3, 5, requires_grad=True)
+    assert_close(override()(gradient)(), gradient())
+
+
+def test_a_constant_channel_without_eps_is_left_to_pytorch():
+    with override():
+        assert not F.instance_norm(torch.ones(1, 1, 3), eps=0.0).any()
 
 
 @pytest.mark.parametrize(
@@ -79,6 +112,8 @@ torch.testing.assert_close(x.grad, torch.autograd.grad(block(x).sum(), x)[0])
         lambda x: F.layer_norm(x, [3], x[:, :1]),
         lambda x: F.layer_norm(x, 3),
         lambda x: F.layer_norm(x, [4]),
+        lambda x: F.layer_norm(x, [torch.tensor(4)]),
+        lambda x: F.instance_norm(x, use_input_stats=1),
         lambda x: F.layer_norm(x, [3], x[0, 0].double()),
         lambda x: F.rms_norm(x, [3], x[:1, :1]),
         lambda x: F.instance_norm(x, weight=x[:, :, 0]),

@@ -6,9 +6,10 @@ This is what fallbacks, tensor subclasses and ONNX exporters get.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from torch_normops._activations import activate, modulate
+from torch_normops._activations import activate, in_dtype, modulate
 from torch_normops._dims import last_dims, moved_last
 
 PlainNorm = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]  # of input, weight and bias
@@ -38,7 +39,9 @@ class Options(NamedTuple):
     def finish(self, standardized: Tensor, lined_up: Callable[[Tensor], Tensor]) -> Tensor:
         """``lined_up`` makes a parameter broadcast against the input."""
         weight, bias = (p if p is None else lined_up(p) for p in (self.weight, self.bias))
-        return self.activated(modulate(standardized, weight, bias, self.weight_offset))
+        wide = in_dtype(standardized, torch.promote_types(standardized.dtype, torch.float32))
+        output = self.activated(modulate(wide, weight, bias, self.weight_offset))
+        return in_dtype(output, standardized.dtype)
 
     def activated(self, input: Tensor) -> Tensor:
         return activate(input, self.activation, self.negative_slope)

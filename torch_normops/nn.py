@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from torch_normops import functional
 from torch_normops._activations import check_activation
@@ -84,12 +85,21 @@ class _OverDims(_Activated):
         return super().extra_repr() + dim + offset
 
 
+def _keep_from_being_bypassed(module: torch.nn.Module, arguments: object) -> None:
+    """``TransformerEncoderLayer`` may use a norm's parameters alone, unless the norm has a hook."""
+
+
 class LayerNorm(_OverDims, torch.nn.LayerNorm):
     """``torch.nn.LayerNorm``, with the keywords of ``functional.layer_norm``.
 
     >>> LayerNorm(3, dim=1)(torch.randn(2, 3, 5, 5)).shape
     torch.Size([2, 3, 5, 5])
     """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if (self.dim, self.weight_offset, self.activation) != (None, 0, "none"):
+            self.register_forward_pre_hook(_keep_from_being_bypassed)
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.layer_norm(
@@ -126,6 +136,12 @@ class RMSNorm(_OverDims, torch.nn.RMSNorm):
 
 
 class _InstanceNorm(_Activated, torch.nn.modules.instancenorm._InstanceNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):  # of unknown rank, so FX gets a leaf, as it does for PyTorch's
+            tracer: Any = input.tracer
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), (input,), {})
+        return super().forward(input)
+
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
         """PyTorch's ``forward`` checks the input, gives it a batch dim, and calls this."""
         return functional.instance_norm(

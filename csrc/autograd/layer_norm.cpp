@@ -20,7 +20,8 @@ NormDerivatives derivatives_of(const LayerNormCall& call) {
   const at::IntArrayRef dims(call.dims);
   const auto [spread, mean] = handle<ops::VarMean<true>>().call(
       x.detach(), dims.empty() ? std::nullopt : at::OptionalIntArrayRef(dims), 0.0, true);
-  const Tensor size = call.is_centered ? spread : spread.maximum(mean.abs());
+  // An infinity makes the spread NaN, but leaves the other elements of an RMSNorm zero.
+  const Tensor size = call.is_centered ? spread : spread.maximum(mean.abs()).nan_to_num(INFINITY);
   Deviations deviations(x, call.is_centered ? mean : Tensor(),
                         size.clamp_min(std::sqrt(std::abs(call.options.eps))));
   Tensor& values = deviations.values;

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch.nn.functional as F
 
+from torch_normops._constants import never_compiled_alone
+
 
 class PythonFunction:
     """One of ``torch.nn.functional``. Its ``stock`` goes on doing what it did."""
@@ -17,17 +19,26 @@ class PythonFunction:
         self.stock = _copy_of(self._public) if _is_pytorchs(self._public) else self._public
 
     def give_body(self, body: Callable[..., Any], switch: Callable[..., Any]) -> None:
-        """Leaves it the same object. ``body`` runs with PyTorch's globals, and gets ``_switch``.
+        """Leaves it the same object, with the same parameters, which Dynamo may have cached.
 
         Binding its name anew would miss ``from torch.nn.functional import normalize``, and would
         break every table that has the function as a key, such as Dynamo's and those of subclasses.
+
+        ``body`` does nothing but call ``switch``. It runs with PyTorch's globals, and so the switch
+        is put among them, under a name of this package's.
         """
         public = self._public
-        if _is_pytorchs(public):
-            # TorchScript and `inspect` go on finding PyTorch's source and signature.
-            public.__wrapped__, public.__signature__ = self.stock, inspect.signature(self.stock)
-            public.__kwdefaults__ = {"_switch": switch}
-            public.__code__ = body.__code__
+        if not _is_pytorchs(public):
+            return
+        name = f"_torch_normops_{public.__name__}"
+        setattr(F, name, switch)
+        # TorchScript and `inspect` go on finding PyTorch's source and signature.
+        public.__wrapped__, public.__signature__ = self.stock, inspect.signature(self.stock)
+        # Dynamo goes by the file, in deciding how to compile the function when given it alone.
+        stock = self.stock.__code__
+        place = {"co_filename": stock.co_filename, "co_firstlineno": stock.co_firstlineno}
+        public.__code__ = body.__code__.replace(co_names=(name,), co_name=stock.co_name, **place)
+        never_compiled_alone(public)
 
 
 def _is_pytorchs(function: Any) -> bool:

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.overrides import has_torch_function_variadic
 
 from torch_normops._checkpoints import has_saved_tensor_hooks
-from torch_normops._constants import never_compiled_alone
 from torch_normops._dims import Dims, as_list
 from torch_normops._fallback import allow_fallback, eps_falls_back, falls_back
 from torch_normops._layout import in_own_order
@@ -22,15 +21,12 @@ def install_switch() -> None:
     _function.give_body(_body, _switch)
 
 
-@never_compiled_alone
 def _body(
     input: Tensor,
     p: float = 2.0,
     dim: Dims | None = 1,
     eps: float = 1e-12,
     out: Tensor | None = None,
-    *,
-    _switch: Any,
 ) -> Tensor:
     return _switch(input, p, dim, eps, out)
 

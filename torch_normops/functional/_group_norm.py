@@ -4,7 +4,6 @@ import math
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.fx import Proxy
 
 from torch_normops import _pytorch
 from torch_normops._checkpoints import has_saved_tensor_hooks
@@ -15,7 +14,7 @@ from torch_normops._norm_steps import Options, over_channels
 from torch_normops.functional import _script
 from torch_normops.functional._norms import alike, any_falls_back, goes_in_steps, has_subclass
 from torch_normops.functional._subclasses import beneath_subclass
-from torch_normops.functional._tracing import as_leaf, call_operator, scripted_as
+from torch_normops.functional._tracing import as_leaf, call_operator, has_proxy, scripted_as
 
 
 @scripted_as(_script.group_norm)
@@ -49,7 +48,7 @@ def group_norm(
 
 def _group_norm(input: Tensor, num_groups: int, options: Options) -> Tensor:
     weight, bias, eps, stock = options.weight, options.bias, options.eps, _pytorch.group_norm
-    if isinstance(input, Proxy):
+    if has_proxy(input, weight, bias):
         return as_leaf(group_norm, input, num_groups, weight, bias, eps, **options.keywords())
     is_plain = options.activation == "none" and options.has_plain_parameters(1)
     if not is_plain and goes_in_steps(input, weight, bias):

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.fx import Proxy
 
 from torch_normops import _pytorch
 from torch_normops._checkpoints import has_saved_tensor_hooks
@@ -17,7 +16,7 @@ from torch_normops._norm_steps import Options, PlainNorm, over_channels
 from torch_normops._onnx import is_exporting_to_onnx
 from torch_normops.functional._norms import alike, any_falls_back, goes_in_steps, has_subclass
 from torch_normops.functional._subclasses import beneath_subclass
-from torch_normops.functional._tracing import as_leaf, call_operator
+from torch_normops.functional._tracing import as_leaf, call_operator, has_proxy
 
 
 def instance_norm(
@@ -49,7 +48,7 @@ def instance_norm(
             return output
 
     running, settings = (running_mean, running_var), (use_input_stats, momentum, eps)
-    if isinstance(input, Proxy):
+    if has_proxy(input, *running, weight, bias):
         keywords = {"activation": activation, "negative_slope": negative_slope}
         return as_leaf(instance_norm, input, *running, weight, bias, *settings, **keywords)
 
@@ -67,8 +66,12 @@ def instance_norm(
         return beneath_subclass("instance_norm", {stock: instance_norm}, stock, *tensors, *settings)
     if any_falls_back("instance_norm", eps, *tensors) or is_exporting_to_onnx():
         return over_channels(plain(stock), input, options)
-    if not isinstance(momentum, (float, int, Real)):
+    if not isinstance(momentum, (float, int, Real, Tensor)):
         raise TypeError(f"instance_norm: momentum must be a number, but got {momentum!r}")
+    if not isinstance(use_input_stats, bool):
+        raise TypeError(
+            f"instance_norm: use_input_stats must be a bool, but got {use_input_stats!r}"
+        )
     _check_like_pytorch(input, running_mean, running_var, use_input_stats)
     return _run(
         in_nearest_format(input),
@@ -93,7 +96,10 @@ def _run(
         return call_operator("instance_norm", input, *options)[0]
     dtype = torch.promote_types(input.dtype, torch.float32)
     if not use_input_stats:
-        given = (r.to(dtype).expand(input.size(0), -1) for r in (running_mean, running_var))
+        # Copies, since the running statistics may move on before the backward pass.
+        given = (
+            r.to(dtype, copy=True).expand(input.size(0), -1) for r in (running_mean, running_var)
+        )
         return call_operator("apply_instance_norm", input, *given, *options)
     output, mean, variance = call_operator("instance_norm", input, *options)
     if not surely(input.numel() == 0):  # which says nothing of the statistics

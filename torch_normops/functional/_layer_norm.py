@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.fx import Proxy
 
 from torch_normops import _pytorch
 from torch_normops._checkpoints import has_saved_tensor_hooks
@@ -22,7 +21,7 @@ from torch_normops.functional._norms import (
     has_subclass,
 )
 from torch_normops.functional._subclasses import beneath_subclass
-from torch_normops.functional._tracing import as_leaf, call_operator
+from torch_normops.functional._tracing import as_leaf, call_operator, has_proxy
 
 
 def layer_norm(
@@ -185,7 +184,7 @@ def _norm(
     name: str, input: Tensor, shape: Sequence[int], dim: int | None, given: tuple[Any, ...]
 ) -> Tensor:
     options, ours, stock = Options(*given), _DROP_INS[name], _pytorch.NORMS[name]
-    if isinstance(input, Proxy):
+    if has_proxy(input, *given):
         return as_leaf(ours, input, shape, dim=dim, **options._asdict())
     tensors, eps, centered = (
         (input, options.weight, options.bias),
@@ -198,7 +197,13 @@ def _norm(
         plain = plain_norm(norm, centered, shape, eps)
         if is_plain:
             return plain(*tensors)
-        dims = [d % input.dim() for d in _dims(name, input, shape, dim)]
+        # A nested tensor has no sizes to check.
+        found = (
+            range(-len(shape), 0)
+            if input.is_nested and dim is None
+            else _dims(name, input, shape, dim)
+        )
+        dims = [d % input.dim() for d in found]
         return over_dims(plain, input, dims, options, takes_bias=centered)
 
     if not is_plain and goes_in_steps(*tensors):
@@ -227,7 +232,7 @@ def _add_norm(
     given: tuple[Any, ...],
 ) -> tuple[Tensor, Tensor]:
     options, centered = Options(*given), name == "layer_norm"
-    if isinstance(input, Proxy):
+    if has_proxy(input, residual, *given):
         return as_leaf(
             _DROP_INS["add_" + name], input, residual, shape, dim=dim, **options._asdict()
         )
@@ -270,8 +275,13 @@ def _is_plain(centered: bool, shape: Sequence[int], dim: int | None, options: Op
 
 def _dims(name: str, input: Tensor, shape: Sequence[int], dim: int | None) -> list[int]:
     """Counted from the back unless ``dim`` is not, so that a trace serves other ranks too."""
-    if not is_several(shape) or any(isinstance(size, (float, str)) for size in shape):
+    if not is_several(shape):
         raise TypeError(f"{name}: normalized_shape must be a tuple of ints, but got {shape!r}")
+    if not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        shape = [
+            s if isinstance(s, (int, SymInt)) else integer(name, "each of normalized_shape", s)
+            for s in shape
+        ]
     count, rank = len(shape), input.dim()
     first = -count if dim is None else integer(name, "dim", dim)
     if dim is not None and not -rank <= first < rank:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -25,9 +26,14 @@ def goes_in_steps(*tensors: Tensor | None) -> bool:
     A checkpoint's recomputation must repeat that though it may see plain tensors, since
     ``backward()`` on a subclass turns its rules off.
     """
-    if not is_dynamo_compiling() and has_saved_tensor_hooks():
+    if not is_dynamo_compiling() and has_saved_tensor_hooks() and _is_recorded(tensors):
         return bool(_journal.decide(has_subclass, *tensors)) or has_subclass(*tensors)
     return has_subclass(*tensors)
+
+
+def _is_recorded(tensors: Sequence[Tensor | None]) -> bool:
+    """A call that saves nothing may be made in only one of a checkpoint's passes."""
+    return torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors)
 
 
 def any_falls_back(name: str, eps: object, input: Tensor, *others: Tensor | None) -> bool:

@@ -24,9 +24,14 @@ def is_traced_for_any_rank() -> bool:
     return torch.jit.is_tracing() and not torch.onnx.is_in_onnx_export()  # type: ignore[attr-defined, no-untyped-call]
 
 
-def as_leaf(function: Callable[..., Any], input: Proxy, *args: Any, **kwargs: Any) -> Any:
+def has_proxy(*arguments: object) -> bool:
+    return any(isinstance(argument, Proxy) for argument in arguments)
+
+
+def as_leaf(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """``torch.fx.symbolic_trace`` knows no dtypes or ranks, so it records the drop-in itself."""
-    return input.tracer.create_proxy("call_function", function, (input, *args), kwargs)
+    tracer = next(a.tracer for a in (*args, *kwargs.values()) if isinstance(a, Proxy))
+    return tracer.create_proxy("call_function", function, args, kwargs)
 
 
 def scripted_as(substitute: Callable[..., Any]) -> Callable[[Function], Function]:

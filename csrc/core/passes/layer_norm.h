@@ -36,7 +36,9 @@ struct LineGradient : Recentered<V> {
   GroupGradient<V> terms;
 
   NORMOPS_INLINE V grad_input(V x, V g, V weight) const {
-    return ChannelNorm<V>::of(this->line, weight, V{}).grad_input(x, g, terms);
+    const Standardizer<V>& own = this->line;
+    const V from_line = multiply_add(own.standardized(x), terms.slope, terms.offset);
+    return multiply_add(g * weight, own.inverse_deviation, from_line) * own.scale;
   }
 };
 

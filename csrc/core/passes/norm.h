@@ -169,7 +169,8 @@ struct ChannelNorm {
 
   NORMOPS_INLINE V grad_input(V x, V g, GroupGradient<V> terms) const {
     const V from_group = multiply_add(group.standardized(x), terms.slope, terms.offset);
-    return multiply_add(g, factor, from_group) * group.scale;
+    // Given statistics have no slope, and do not keep h finite.
+    return multiply_add(g, factor, terms.slope == V{} ? terms.offset : from_group) * group.scale;
   }
 };
 
