@@ -191,8 +191,9 @@ Keeping keeping_for(const Plan& plan, const Problem& problem, const Needs& needs
 }
 
 // Streaming saves reading each line of the result first, but leaves the next op nothing in cache.
-// Between a producer and a consumer on a Zen 3, that lost up to a third where the operands filled
-// half of the cache, and gained as much from two thirds on. Most stores must fill whole lines.
+// Between a producer and a consumer on a Zen 5, that mostly lost 30 to 40% where the operands
+// filled three quarters of the cache, and gained 10 to 50% beyond its size. Most stores must fill
+// lines.
 bool should_stream(const Plan& plan, const Problem& problem, const Machine& machine) {
   constexpr int64_t kLeastRagged = 384;
   const Geometry& shape = problem.geometry;
@@ -206,7 +207,7 @@ bool should_stream(const Plan& plan, const Problem& problem, const Machine& mach
   const bool is_aligned =
       run % kAlignment == 0 && (is_rows ? shape.reduced : shape.inner) % kAlignment == 0;
   return problem.result && problem.result.data != problem.source.data && !is_read_again &&
-         !plan.transposes() && machine.cache_bytes > 0 && bytes > machine.cache_bytes / 5 * 3 &&
+         !plan.transposes() && machine.cache_bytes > 0 && bytes > machine.cache_bytes / 5 * 4 &&
          (is_aligned || run >= kLeastRagged);
 }
 
