@@ -33,12 +33,13 @@ struct Recentered {
 
 template <class V>
 struct LineGradient : Recentered<V> {
-  GroupGradient<V> terms;
+  V mean_g, projection;
 
+  // The terms cancel before they are divided, so that a line of one element gets exactly 0.
   NORMOPS_INLINE V grad_input(V x, V g, V weight) const {
     const Standardizer<V>& own = this->line;
-    const V from_line = multiply_add(own.standardized(x), terms.slope, terms.offset);
-    return multiply_add(g * weight, own.inverse_deviation, from_line) * own.scale;
+    const V from_line = multiply_add(own.standardized(x), projection, mean_g);
+    return (g * weight - from_line) * own.inverse_deviation * own.scale;
   }
 };
 
@@ -75,7 +76,7 @@ struct LayerNormMath {
     if (!is_centered) {
       means.g = means.h = V{};
     }
-    return {{state.line, means.h}, GroupGradient<V>::of(state.line, means)};
+    return {{state.line, means.h}, means.g, means.projection()};
   }
 };
 

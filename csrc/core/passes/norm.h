@@ -106,6 +106,9 @@ struct GradientSums {
     return {g * share * weight, gh * share * weight, h * share};
   }
 
+  // Of means: mean(g h), without the shift.
+  NORMOPS_INLINE V projection() const { return gh - h * g; }
+
   // What it adds to the gradients of its bias and its weight. The shift grows with the sum of g,
   // and so would outgrow the largest term in a long channel.
   NORMOPS_INLINE SumPair<V> for_parameters(V mean_h) const {
@@ -131,18 +134,14 @@ template <class V>
 struct GroupGradient {
   V slope, offset;
 
-  static NORMOPS_INLINE GroupGradient of(Standardizer<V> group, GradientSums<V> means) {
-    return {-group.inverse_deviation * (means.gh - means.h * means.g),
-            -group.inverse_deviation * means.g};
-  }
-
-  // With the gradients of the statistics. `share` is 1 / M.
+  // `share` is 1 / M.
   template <class Lines>
   static NORMOPS_KERNEL_CODE GroupGradient of(const GroupNormBackwardArgs& args, const Lines& lines,
                                               Standardizer<V> group, GradientSums<V> means,
                                               V share) {
     const V unscale = unit_scale(group.scale);
-    auto [slope, offset] = of(group, means);
+    V slope = -group.inverse_deviation * means.projection();
+    V offset = -group.inverse_deviation * means.g;
     if (args.grad_variance) {
       const V per_element = 2 * share * lines.load(args.grad_variance, 0);
       slope += per_element / group.inverse_deviation * unscale * unscale;

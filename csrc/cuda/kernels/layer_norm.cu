@@ -28,7 +28,7 @@ template <class T, bool kAdds>
 struct LayerNorm : LineMoments<T> {
   using S = Compute<T>;
   static constexpr bool kReadsGrad = kAdds;
-  static constexpr int kMostThreads = 768;  // 80 registers each
+  static constexpr int kMostThreads = kLayerNormThreads;
 
   T* sum;  // aligned as the result is
 
