@@ -48,16 +48,12 @@ struct LayerNormMath {
   using S = ScalarOf<V>;
 
   Epsilon<S> eps;
-  Ramp<S> ramp;
-  Activation activation;
   bool is_centered;
   S share;  // of an element in its line
 
   template <class Args>
   explicit LayerNormMath(const Args& args)
       : eps(args.norm.eps),
-        ramp(args.norm.template ramp<S>()),
-        activation(args.norm.activation),
         is_centered(args.is_centered),
         share(static_cast<S>(1 / static_cast<double>(args.problem.geometry.reduced))) {}
 

@@ -2,22 +2,12 @@
 #pragma once
 
 #include "core/passes/norm.h"
+#include "cuda/kernels/activator.cuh"
 #include "cuda/walk/pass.cuh"
 
 namespace normops::cuda {
 
 inline bool channels_are_last(const Problem& problem) { return problem.geometry.inner > 1; }
-
-// Calls `body` with values of the input's and the output's element types, and the activation.
-// `output` is that or its gradient, or absent.
-template <class Output, class Body>
-void with_types_and_activation(const Problem& problem, Output output, const NormOptions& norm,
-                               const Body& body) {
-  const DType dtype = problem.source.dtype;
-  with_dtypes(dtype, output ? output.dtype : dtype, [&](auto input, auto wider) {
-    with_activation(norm.activation, [&](auto activation) { body(input, wider, activation); });
-  });
-}
 
 // Launches a kernel that fills `groups` from stored statistics. Unless those were given to the op,
 // it measures again the groups whose variance has overflowed or underflowed.
@@ -33,7 +23,7 @@ struct GroupTables {
   Input<Role::PerChannel> weight, bias;
   Standardizer<S>* groups;
   S weight_offset;
-  Ramp<S> ramp;
+  Activator<S> activator;
   S share;  // of an element in its group
 
   GroupTables(const Problem& problem, const Norm<Role::PerChannel>& norm,
@@ -45,7 +35,7 @@ struct GroupTables {
         bias(norm.bias),
         groups(standardizers),
         weight_offset(static_cast<S>(norm.weight_offset)),
-        ramp(norm.ramp<S>()),
+        activator(norm),
         share(static_cast<S>(1.0 / static_cast<double>(problem.geometry.line_elements()))) {}
 
   NORMOPS_KERNEL_CODE void prefetch(int64_t channel) const {

@@ -6,11 +6,11 @@ namespace normops::cuda {
 namespace {
 
 // The two reads of a contiguous input and its gradient. A line is a channel.
-template <class T, Activation kActivation>
+template <class T>
 struct GroupNormBackward : DevicePass {
   using S = Compute<T>;
   using State = GradientSums<S>;
-  using Channel = ChannelGradient<T, kActivation>;
+  using Channel = ChannelGradient<T>;
   static constexpr bool kReadsGrad = true;
   static constexpr bool kRunsWhole = false;
   static constexpr int kMostThreads = kBlockThreads;  // reading twice, it gains nothing from more
@@ -24,10 +24,14 @@ struct GroupNormBackward : DevicePass {
 
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE State fold_with(ChannelNorm<S> norm, const Slice& slice, const Io& io) const {
-    return slice.reduce(State{}, [&](State sums, auto at) {
-      return add_gradient<kActivation>(sums, norm, io.source_at(at), io.grad_at(at),
-                                       channel.tables.ramp);
+    State sums{};
+    channel.tables.activator.with_slope([&](const auto& through) {
+      sums = slice.reduce(State{}, [&](State so_far, Position at) {
+        const S x = io.source_at(at);
+        return so_far.with(through(io.grad_at(at), norm.affine(x)), norm.group.standardized(x));
+      });
     });
+    return sums;
   }
 
   NORMOPS_KERNEL_CODE auto recall(int64_t line) const { return channel.recall(line); }
@@ -35,16 +39,20 @@ struct GroupNormBackward : DevicePass {
   template <class Slice, class Io>
   NORMOPS_KERNEL_CODE void write(const Slice& slice, const Io& io,
                                  typename Channel::Entry entry) const {
-    io.write_steps(slice,
-                   [&](auto at) { return channel.apply(entry, io.source_at(at), io.grad_at(at)); });
+    channel.tables.activator.with_slope([&](const auto& through) {
+      io.write_steps(slice, [&](Position at) {
+        const S x = io.source_at(at);
+        return entry.norm.grad_input(x, through(io.grad_at(at), entry.norm.affine(x)), entry.terms);
+      });
+    });
   }
 };
 
 // One read, for a group that fits in registers. Its channels are a family of rows.
-template <class T, Activation kActivation, class Io>
+template <class T, class Io>
 struct WholeGroupKernel {
   using S = Compute<T>;
-  using Op = GroupNormBackward<T, kActivation>;
+  using Op = GroupNormBackward<T>;
   static constexpr int kMostThreads = kMostRowThreads;
   static constexpr int kLeastBlocks = 1;
 
@@ -120,10 +128,10 @@ struct WholeGroupKernel {
   }
 };
 
-template <class T, class Grad, Activation kActivation>
+template <class T, class Grad>
 void differentiate(const GroupNormBackwardArgs& args, void* groups) {
   using S = Compute<T>;
-  using Op = GroupNormBackward<T, kActivation>;
+  using Op = GroupNormBackward<T>;
   using Io = Buffers<T, T, Grad>;
   const Geometry& geometry = args.problem.geometry;
   const Io io(args.problem);
@@ -133,9 +141,8 @@ void differentiate(const GroupNormBackwardArgs& args, void* groups) {
   if (plan.has_value()) {
     const Scratch<GradientSums<S>> partials(geometry.outer);
     const Scratch<S> shifts(geometry.lines());
-    launch(
-        WholeGroupKernel<T, kActivation, Io>{tables, args, io, *plan, partials.get(), shifts.get()},
-        plan->grid);
+    launch(WholeGroupKernel<T, Io>{tables, args, io, *plan, partials.get(), shifts.get()},
+           plan->grid);
     return GroupSums<T>::over_batch(args, tables, partials.get(), 1, shifts.get());
   }
 
@@ -159,11 +166,9 @@ void Backend::run(const GroupNormBackwardArgs& args) {
   if (channels_are_last(problem)) {
     return differentiate_channels_last(args, groups.get());
   }
-  with_types_and_activation(
-      problem, problem.grad, args.norm, [&](auto input, auto output, auto activation) {
-        differentiate<decltype(input), decltype(output), decltype(activation)::value>(args,
-                                                                                      groups.get());
-      });
+  with_dtypes(problem.source.dtype, problem.grad.dtype, [&](auto input, auto output) {
+    differentiate<decltype(input), decltype(output)>(args, groups.get());
+  });
 }
 
 }  // namespace normops::cuda

@@ -4,7 +4,7 @@
 namespace normops::cuda {
 namespace {
 
-template <class T, Activation kActivation, class Io>
+template <class T, class Io>
 struct StrandSumsKernel {
   using S = Compute<T>;
   static constexpr int kMostThreads = kBlockThreads;
@@ -20,19 +20,23 @@ struct StrandSumsKernel {
     ChannelNorm<S> norms[Io::kPack];
     strand.look_up(norms, [&](int64_t line) { return tables.norm_of_strand(line); });
     GradientSums<S> sums[Io::kPack]{};
-    strand.visit_all([&](int column, S x, S grad) {
-      sums[column] = add_gradient<kActivation>(sums[column], norms[column], x, grad, tables.ramp);
+    strand.visit_rows([&](int64_t /*row*/, S(&x)[Io::kPack], S(&grads)[Io::kPack]) {
+      tables.activator.undo(grads, [&](int i) { return norms[i].affine(x[i]); });
+      NORMOPS_UNROLL
+      for (int i = 0; i < Io::kPack; ++i) {
+        sums[i] = sums[i].with(grads[i], norms[i].group.standardized(x[i]));
+      }
     });
     strand.sum_over_team(sums);
     strand.store_states(partials, [&](int column) { return sums[column]; });
   }
 };
 
-template <class T, class Grad, Activation kActivation>
+template <class T, class Grad>
 void differentiate(const GroupNormBackwardArgs& args, void* groups) {
   using S = Compute<T>;
   using Io = Buffers<T, T, Grad>;
-  using Kernel = StrandSumsKernel<T, kActivation, Io>;
+  using Kernel = StrandSumsKernel<T, Io>;
   const Geometry& geometry = args.problem.geometry;
   const Io io(args.problem);
   const GroupTables<T> tables(args.problem, args.norm, static_cast<Standardizer<S>*>(groups));
@@ -45,18 +49,16 @@ void differentiate(const GroupNormBackwardArgs& args, void* groups) {
   GroupSums<T>::over_groups_and_batch(args, tables, partials.get(), strands.plan.chunks,
                                       by_group.get());
   if (args.problem.result) {
-    write_strands(ChannelGradient<T, kActivation>{tables, by_group.get()}, geometry, io,
-                  Turn::Follows);
+    write_strands(ChannelGradient<T>{tables, by_group.get()}, geometry, io, Turn::Follows);
   }
 }
 
 }  // namespace
 
 void differentiate_channels_last(const GroupNormBackwardArgs& args, void* groups) {
-  with_types_and_activation(
-      args.problem, args.problem.grad, args.norm, [&](auto input, auto output, auto activation) {
-        differentiate<decltype(input), decltype(output), decltype(activation)::value>(args, groups);
-      });
+  with_dtypes(args.problem.source.dtype, args.problem.grad.dtype, [&](auto input, auto output) {
+    differentiate<decltype(input), decltype(output)>(args, groups);
+  });
 }
 
 }  // namespace normops::cuda

@@ -84,7 +84,7 @@ struct StrandMomentsKernel {
   }
 };
 
-template <class T, Activation kActivation>
+template <class T>
 struct NormalizeChannel {
   using S = Compute<T>;
   using Entry = ChannelNorm<S>;
@@ -94,12 +94,18 @@ struct NormalizeChannel {
 
   NORMOPS_KERNEL_CODE Entry recall(int64_t line) const { return tables.norm_of_strand(line); }
 
-  NORMOPS_KERNEL_CODE S apply(Entry norm, S x, S /*grad*/) const {
-    return activate<kActivation>(norm.affine(x), tables.ramp);
+  template <int kSize, class EntryOf>
+  NORMOPS_KERNEL_CODE void apply(S (&values)[kSize], S (& /*grads*/)[kSize],
+                                 const EntryOf& entry_of) const {
+    NORMOPS_UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      values[i] = entry_of(i).affine(values[i]);
+    }
+    tables.activator.apply(values);
   }
 };
 
-template <class T, class Result, Activation kActivation>
+template <class T, class Result>
 void normalize_channels_last(const GroupNormArgs& args) {
   using S = Compute<T>;
   const Problem& problem = args.problem;
@@ -117,8 +123,8 @@ void normalize_channels_last(const GroupNormArgs& args) {
     merge_into(moments, partials, geometry.lines(), geometry.span * strands.plan.chunks);
   }
   if (problem.result) {
-    write_strands(NormalizeChannel<T, kActivation>{moments.tables}, geometry,
-                  Buffers<T, Result>(problem), args.statistics_given ? Turn::First : Turn::Follows);
+    write_strands(NormalizeChannel<T>{moments.tables}, geometry, Buffers<T, Result>(problem),
+                  args.statistics_given ? Turn::First : Turn::Follows);
   }
 }
 

@@ -6,7 +6,7 @@
 
 namespace normops::cuda {
 
-template <class T, Activation kActivation>
+template <class T>
 struct PlanarGroupNorm : GroupMoments<T> {
   using S = Compute<T>;
   // A plane that is longer than any slice is cut down to one that still is.
@@ -74,10 +74,7 @@ struct PlanarGroupNorm : GroupMoments<T> {
                      [&](S x) { return norm.affine(x); });
         } while (plane_end < smaller(slice.rows, first.row + Io::kPack));
       }
-      NORMOPS_UNROLL
-      for (S& value : values) {
-        value = activate<kActivation>(value, tables.ramp);
-      }
+      tables.activator.apply(values);
     });
   }
 
@@ -100,9 +97,9 @@ inline Problem by_group(Problem problem) {
   return problem;
 }
 
-template <class T, class Result, Activation kActivation>
+template <class T, class Result>
 void normalize_planar(const GroupNormArgs& args) {
-  using Op = PlanarGroupNorm<T, kActivation>;
+  using Op = PlanarGroupNorm<T>;
   using Io = Buffers<T, Result>;
   const Problem rows = by_group(args.problem);
   const Walk<RowKernel, Op, Io> walk(rows.geometry, Io(rows));

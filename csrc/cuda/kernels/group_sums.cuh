@@ -19,16 +19,8 @@ struct GroupSums {
                                     GroupGradient<S>* by_group);
 };
 
-// Adds an element to its channel's sums, in the first read.
-template <Activation kActivation, class S>
-NORMOPS_KERNEL_CODE GradientSums<S> add_gradient(GradientSums<S> sums, ChannelNorm<S> norm, S x,
-                                                 S grad, Ramp<S> ramp) {
-  return sums.with(activation_backward<kActivation>(grad, norm.affine(x), ramp),
-                   norm.group.standardized(x));
-}
-
 // What a channel needs for the second read.
-template <class T, Activation kActivation>
+template <class T>
 struct ChannelGradient {
   using S = Compute<T>;
   struct Entry {
@@ -44,9 +36,14 @@ struct ChannelGradient {
     return {tables.norm_of_strand(line), by_group[tables.group_channels.quotient(line)]};
   }
 
-  NORMOPS_KERNEL_CODE S apply(Entry entry, S x, S grad) const {
-    const S g = activation_backward<kActivation>(grad, entry.norm.affine(x), tables.ramp);
-    return entry.norm.grad_input(x, g, entry.terms);
+  template <int kSize, class EntryOf>
+  NORMOPS_KERNEL_CODE void apply(S (&values)[kSize], S (&grads)[kSize],
+                                 const EntryOf& entry_of) const {
+    tables.activator.undo(grads, [&](int i) { return entry_of(i).norm.affine(values[i]); });
+    NORMOPS_UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      values[i] = entry_of(i).norm.grad_input(values[i], grads[i], entry_of(i).terms);
+    }
   }
 };
 

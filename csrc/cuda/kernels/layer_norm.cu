@@ -76,7 +76,7 @@ struct LayerNorm : LineMoments<T> {
       for (int i = 0; i < Io::kPack; ++i) {
         values[i] = line.affine(values[i], weights[i], biases[i]);
       }
-      tables.activate_all(values);
+      tables.activator.apply(values);
     });
   }
 };

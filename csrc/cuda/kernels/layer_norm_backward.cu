@@ -26,26 +26,26 @@ struct LayerNormBackward : DevicePass {
   LineGradient<S>* by_line;   // null unless a launch of its own merges the lines' states
 
   // With the gradient at the activation's input.
-  template <int kSize>
+  template <class Io>
   struct Elements {
-    S x[kSize], grad[kSize], weight[kSize];
+    S x[Io::kPack], grad[Io::kPack], weight[Io::kPack];
   };
 
   template <class Io, class At>
   NORMOPS_KERNEL_CODE auto elements_at(const Io& io, At first, int64_t index, int rows,
                                        Standardizer<S> line) const {
-    Elements<Io::kPack> own;
+    Elements<Io> own;
     tables.load_weights(own.weight, index, first.row, rows);
     NORMOPS_UNROLL
     for (int i = 0; i < Io::kPack; ++i) {
       own.x[i] = io.source_at(first.after(i));
       own.grad[i] = io.grad_at(first.after(i));
     }
-    if (tables.activates()) {
+    if (tables.activator.exists()) {
       S biases[Io::kPack];
       tables.load_biases(biases, index, first.row, rows);
-      tables.undo_activation(
-          own.grad, [&](int i) { return line.affine(own.x[i], own.weight[i], biases[i]); });
+      tables.activator.undo(own.grad,
+                            [&](int i) { return line.affine(own.x[i], own.weight[i], biases[i]); });
     }
     return own;
   }
@@ -59,7 +59,7 @@ struct LayerNormBackward : DevicePass {
     return {line, slice.reduce_packs(
                       GradientSums<S>{},
                       [&](auto first) { return elements_at(io, first, index, slice.rows, line); },
-                      [&](GradientSums<S> sums, const Elements<Io::kPack>& own, int i) {
+                      [&](GradientSums<S> sums, const Elements<Io>& own, int i) {
                         return sums.with(own.grad[i] * own.weight[i], line.standardized(own.x[i]));
                       })};
   }

@@ -1,8 +1,8 @@
-// What the kernels of LayerNorm and RMSNorm share: their parameters and activation, a pack at a
-// time. The options are chosen at run time, which costs a pack one branch that no warp splits on.
+// What the kernels of LayerNorm and RMSNorm share: their parameters, a pack at a time.
 #pragma once
 
 #include "core/passes/layer_norm.h"
+#include "cuda/kernels/activator.cuh"
 #include "cuda/walk/pass.cuh"
 
 namespace normops::cuda {
@@ -16,6 +16,7 @@ struct LayerTables : LayerNormMath<Compute<T>> {
 
   Input<Role::PerPosition> weight, bias;
   S weight_offset;
+  Activator<S> activator;
   int64_t length;
   Divisor sample_strands;
 
@@ -25,10 +26,9 @@ struct LayerTables : LayerNormMath<Compute<T>> {
         weight(args.norm.weight),
         bias(args.norm.bias),
         weight_offset(static_cast<S>(args.norm.weight_offset)),
+        activator(args.norm),
         length(args.problem.geometry.reduced),
         sample_strands(args.problem.sample_strands()) {}
-
-  NORMOPS_KERNEL_CODE bool activates() const { return this->activation != Activation::None; }
 
   NORMOPS_KERNEL_CODE S weight_at(int64_t index) const {
     return parameter_at<T>(weight, index, 1) + weight_offset;
@@ -56,40 +56,7 @@ struct LayerTables : LayerNormMath<Compute<T>> {
     load(values, bias, -0.0, index, row, rows);
   }
 
-  template <int kSize>
-  NORMOPS_KERNEL_CODE void activate_all(S (&z)[kSize]) const {
-    for_each_with_activation<kSize>(
-        [&](auto kind, int i) { z[i] = activate<decltype(kind)::value>(z[i], this->ramp); });
-  }
-
-  // Takes the gradients to the activation's input, which is z_of(i).
-  template <int kSize, class ZOf>
-  NORMOPS_KERNEL_CODE void undo_activation(S (&grads)[kSize], const ZOf& z_of) const {
-    for_each_with_activation<kSize>([&](auto kind, int i) {
-      grads[i] = activation_backward<decltype(kind)::value>(grads[i], z_of(i), this->ramp);
-    });
-  }
-
  private:
-  template <int kSize, class Step>
-  NORMOPS_KERNEL_CODE void for_each_with_activation(const Step& step) const {
-    const auto run = [&](auto kind) {
-      NORMOPS_UNROLL
-      for (int i = 0; i < kSize; ++i) {
-        step(kind, i);
-      }
-    };
-    if (this->activation == Activation::Silu) {
-      run(std::integral_constant<Activation, Activation::Silu>{});
-    } else if (this->activation == Activation::Gelu) {
-      run(std::integral_constant<Activation, Activation::Gelu>{});
-    } else if (this->activation == Activation::GeluTanh) {
-      run(std::integral_constant<Activation, Activation::GeluTanh>{});
-    } else if (activates()) {
-      run(std::integral_constant<Activation, kRamp>{});
-    }
-  }
-
   template <int kSize>
   static NORMOPS_KERNEL_CODE void load(S (&values)[kSize], Buffer<const void> parameter,
                                        S if_absent, int64_t index, int row, int rows) {

@@ -28,22 +28,19 @@ struct SumDownRowsKernel {
     let_next_launch_start();
     Strand<Buffers<T>, true, /*kHasRowGaps=*/true> strand(strands, Phase::Fold);
     Parameters<S> own[kPack]{};
-    if (tables.activates()) {
+    if (tables.activator.exists()) {
       strand.look_up(own, [&](int64_t index) {
         return Parameters<S>{tables.weight_at(index), tables.bias_at(index)};
       });
     }
     SumPair<S> sums[kPack]{};
-    strand.visit_rows([&](int64_t row, Pack<T, kPack> x, Pack<T, kPack> grad) {
+    strand.visit_rows([&](int64_t row, S(&x)[kPack], S(&g)[kPack]) {
       const Recentered<S> recentered = by_line[row];
-      S g[kPack];
-      grad.widen_into(g);
-      tables.undo_activation(g, [&](int i) {
-        return recentered.line.affine(widen(x[i]), own[i].weight, own[i].bias);
-      });
+      tables.activator.undo(
+          g, [&](int i) { return recentered.line.affine(x[i], own[i].weight, own[i].bias); });
       NORMOPS_UNROLL
       for (int i = 0; i < kPack; ++i) {
-        sums[i] = recentered.add(sums[i], widen(x[i]), g[i]);
+        sums[i] = recentered.add(sums[i], x[i], g[i]);
       }
     });
     strand.sum_over_team(sums);
@@ -106,7 +103,7 @@ struct SumAcrossColumnsKernel {
       Pack<T, kPack>::load_anywhere(io.grad, dense + column).widen_into(g);
       const int64_t index = sample * geometry.reduced + step;
       const Parameters<S> own{tables.weight_at(index), tables.bias_at(index)};
-      tables.undo_activation(
+      tables.activator.undo(
           g, [&](int i) { return lines[i].line.affine(widen(x[i]), own.weight, own.bias); });
       SumPair<S> sums{};
       NORMOPS_UNROLL

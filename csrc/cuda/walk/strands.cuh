@@ -146,29 +146,26 @@ class Strand {
     for_each_batch([&] { visit_batch(visit); });
   }
 
-  // Calls visit(row, sources, grads) for each row of those, with a pack of the last two.
+  // Calls visit(row, sources, grads) for each row of those, with arrays that it may overwrite.
   template <class Visit>
   NORMOPS_KERNEL_CODE void visit_rows(const Visit& visit) {
-    for_each_batch([&] {
-      for_each_row(
-          [&](int step, int64_t /*index*/) { visit(row_of(step), source_[step], grad_[step]); });
+    for_each_widened_row([&](int step, int64_t /*index*/, V(&x)[kPack], V(&grads)[kPack]) {
+      visit(row_of(step), x, grads);
     });
   }
 
-  // Writes value(column, source, grad) for each of those elements.
-  template <class Value>
-  NORMOPS_KERNEL_CODE void write_all(const Value& value) {
-    const auto write_row = [&](int step, int64_t index) {
-      V values[kPack];
-      visit_row(step, [&](int column, V x, V grad) { values[column] = value(column, x, grad); });
+  // Writes what map(sources, grads) leaves in the first of these.
+  template <class Map>
+  NORMOPS_KERNEL_CODE void write_all(const Map& map) {
+    for_each_widened_row([&](int /*step*/, int64_t index, V(&values)[kPack], V(&grads)[kPack]) {
+      map(values, grads);
       const auto pack = Pack<typename Io::R, kPack>::of(values);
       if (all_.is_aligned) {
         pack.store(all_.io.result + index, 0, kPack);
       } else {
         pack.scatter(all_.io.result + index, coverage<kPack>(0, track_.columns));
       }
-    };
-    for_each_batch([&] { for_each_row(write_row); });
+    });
   }
 
  private:
@@ -207,6 +204,20 @@ class Strand {
         visit(step, index);
       }
     }
+  }
+
+  // The same for that batch and all later ones, with the row's sources and gradients too.
+  template <class Visit>
+  NORMOPS_KERNEL_CODE void for_each_widened_row(const Visit& visit) {
+    for_each_batch([&] {
+      for_each_row([&](int step, int64_t index) {
+        V x[kPack];
+        V grads[kPack];
+        source_[step].widen_into(x);
+        grad_[step].widen_into(grads);
+        visit(step, index, x, grads);
+      });
+    });
   }
 
   template <class Visit>
@@ -251,7 +262,7 @@ class Strand {
 };
 
 // The second read. A pass has an Entry for each line, `recall(line)`, and
-// `apply(entry, source, grad)`.
+// `apply(sources, grads, entry_of)`, which replaces a pack of sources by its results.
 template <class Op, class Io>
 struct StrandWriteKernel {
   static constexpr int kMostThreads = kBlockThreads;
@@ -265,8 +276,9 @@ struct StrandWriteKernel {
     await_earlier_launch();
     typename Op::Entry entries[Io::kPack];
     strand.look_up(entries, [&](int64_t line) { return op.recall(line); });
-    strand.write_all(
-        [&](int column, auto x, auto grad) { return op.apply(entries[column], x, grad); });
+    strand.write_all([&](auto& values, auto& grads) {
+      op.apply(values, grads, [&](int i) { return entries[i]; });
+    });
   }
 };
 
