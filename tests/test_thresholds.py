@@ -11,6 +11,7 @@ from checks import (
     check_softmax,
     check_truncated_normal,
 )
+from norm_checks import check_both_norms
 from support import at_odd_offset, channels_last, ops
 
 from benchmarks.errors import InputError
@@ -46,6 +47,7 @@ def test_results_are_right_with_every_choice(turn, stagger, device):
             x = torch.randn(shape).to(kind)
             check_softmax("softmax", x, [1])
             check_extrema(x, [1])
+            check_both_norms(x, [1])
         for layout in (torch.clone, channels_last):
             x = layout(torch.randn(1, 24, 2500).to(kind))
             check_group_norm(x, 2, *torch.randn(2, 24))
@@ -61,6 +63,7 @@ def test_clusters_and_early_starts(place, kind):
             check_softmax("softmax", x, [1])
             check_softmax("log_softmax", x, [1])
             check_l2_normalize(x, [1])
+            check_both_norms(x, [1])
             check_extrema(x, [1])
         for shape in [(2, 20, 4096), (1, 22, 4099)]:
             x = place(torch.randn(shape).to(kind))

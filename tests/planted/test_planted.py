@@ -37,8 +37,8 @@ BUGS = {
     ),
     "every row takes the first one's maximum": Bug(
         "cpu/stages/fold.h",
-        "givens.spread(i)",
-        "givens.spread(first)",
+        "givens.along_row(i)",
+        "givens.along_row(first)",
         "cpu/kernels/softmax.cpp",
         "tests/test_determinism.py",
     ),
@@ -52,7 +52,7 @@ BUGS = {
     "the last vector is computed after its input is overwritten": Bug(
         "cpu/stages/write.h",
         "store(result + last, tail);",
-        "store(result + last, value(in.read(last), last));",
+        "store(result + last, value(in.read(last), Place{last, kWidth<V>}));",
         "cpu/kernels/group_norm.cpp",
         "tests/test_group_norm_in_place.py",
     ),
@@ -99,11 +99,25 @@ BUGS = {
         "tests/test_determinism.py",
     ),
     "a later wave forgets the sums of the earlier ones": Bug(
-        "cpu/channel_sums.h",
-        "if (wave.begin == 0) {",
-        "if (wave.begin >= 0) {",
+        "cpu/parameter_sums.h",
+        "if (terms.are_first) {",
+        "if (true) {",
         "cpu/driver.cpp",
         "tests/test_cpu_plans.py",
+    ),
+    "a tile forgets its batch's earlier sums": Bug(
+        "cpu/stages/positions.h",
+        "tile.opens_batch && first == 0",
+        "first == 0",
+        "cpu/kernels/layer_norm_backward.cpp",
+        "tests/test_layer_norm.py",
+    ),
+    "a tile takes lines of two samples": Bug(
+        "cpu/plan.cpp",
+        "std::gcd(even, problem.sample_strands())",
+        "even",
+        "cpu/plan.cpp",
+        "tests/test_layer_norm.py -k each_sample",
     ),
     "the last of tied values wins": Bug(
         "cpu/kernels/extrema_states.h",
@@ -116,7 +130,7 @@ BUGS = {
         "core/passes/moments.h",
         "(sum.total /",
         "(0 * sum.total /",
-        "cpu/kernels/group_norm.cpp",
+        "cpu/kernels/moments.cpp",
         "tests/test_group_norm_means.py",
     ),
     "a variance that overflowed is trusted": Bug(
@@ -234,7 +248,7 @@ BUGS = {
     ),
     "the saved variance is not checked": Bug(
         "ops/group_norm.cpp",
-        'check_statistic("variance", variance);',
+        'call.check_statistic(check, "variance", variance);',
         "",
         "operators.cpp",
         "tests/test_bad_arguments.py",
