@@ -19,12 +19,13 @@ pytestmark = pytest.mark.models
 # What must run, forward and backward, and what of PyTorch's must then not.
 GROUP_NORM = {"group_norm", "_group_norm_backward"}
 SOFTMAX = {"softmax", "_softmax_backward"}
+LAYER_NORM = {"layer_norm", "_layer_norm_backward"}
 KERNELS = {
     "vae": GROUP_NORM,
     "unet": GROUP_NORM,
-    "segformer": SOFTMAX,
+    "segformer": SOFTMAX | LAYER_NORM,
     "wav2vec2": GROUP_NORM,
-    "minilm": SOFTMAX | {"l2_normalize", "_l2_normalize_backward"},
+    "minilm": SOFTMAX | LAYER_NORM | {"l2_normalize", "_l2_normalize_backward"},
 }
 STOCK_KERNELS = {"aten::native_group_norm", "aten::linalg_vector_norm"}
 
@@ -87,6 +88,7 @@ def test_outputs_and_gradients_are_as_near_to_float64_as_stock(name):
             results = output_and_gradients(stock.switched())
         assert set(ours(counts)) == KERNELS[name]
         assert not STOCK_KERNELS & set(counts)
+        assert not (counts["normops::layer_norm"] and counts["aten::native_layer_norm"])
         assert counts["aten::_softmax"] == counts["normops::softmax"]  # override() runs ours in it
         assert results[0][0].dtype == dtype
         # One run is no yardstick: in wav2vec2, a nudge changes stock's own error up to sixfold.
