@@ -1,4 +1,4 @@
-// Autocast as PyTorch has it. On CUDA, the norms and the softmaxes give float32. The
+// Autocast as PyTorch has it. On CUDA, the norms and the softmaxes give float32. InstanceNorm, the
 // extrema, and every op on the CPU, are left alone.
 #include "ops/group_norm.h"
 #include "ops/l2_normalize.h"

@@ -14,8 +14,8 @@ struct ByPosition {
   static constexpr bool kVariesAlongRows = true;
 
   const ScalarOf<V>* data;
-  int64_t
-      mask;  // of an index: 0 for a constant, which then needs neither a loop of its own nor room
+  // Of an index. It is 0 for a constant, which then needs neither a loop of its own nor room.
+  int64_t mask;
 
   NORMOPS_INLINE auto along_row(int64_t /*strand*/) const {
     return [own = *this](Place place)
@@ -97,8 +97,7 @@ class PositionSums {
   S *first_, *second_;
 };
 
-// A band of rows at a time, with the sums of a run of positions in registers. The tile is in cache,
-// which leaves the path from memory to the next one.
+// A band of rows at a time, with the sums of a run of positions in registers.
 template <class In, class V, class Absorb, class Given>
 __attribute__((noinline)) void sum_down_rows(const Tile tile, const PositionSums<V> sums,
                                              const Absorb absorb, Given given) {

@@ -55,8 +55,8 @@ struct SumAcrossColumnsKernel {
   static constexpr int kMostThreads = kBlockThreads;
   static constexpr int kLeastBlocks = 2;
   static constexpr int kPack = kPerQuad<T>;
-  static constexpr int kPositions =
-      16;  // for each warp, over which it reuses what it knows of the lines
+  // For each warp, over which it reuses what it knows of the lines.
+  static constexpr int kPositions = 16;
 
   LayerTables<T> tables;
   Buffers<T> io;
