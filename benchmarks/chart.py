@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import summary
+from benchmarks import table
 from benchmarks.errors import InputError
 from benchmarks.results import FORMAT, PASSES, Run
 
@@ -43,7 +43,7 @@ def draw(run: Run) -> Any:
     rows = [row for row in run.rows if "eager" in row.speedups]
     if not rows or any(row.is_wrong for row in rows):
         raise InputError("a chart needs eager's times, and no wrong result")
-    families, dtypes = summary.by_family(rows), summary.headline_dtypes(rows)
+    families, dtypes = table.by_family(rows), table.headline_dtypes(rows)
     size = (7.5, 1.65 + 0.45 * len(families))
     figure = importlib.import_module("matplotlib.figure").Figure(size, layout="constrained")
     axes = figure.subplots()
@@ -52,7 +52,7 @@ def draw(run: Run) -> Any:
         means = {
             position + offset: mean
             for position, members in enumerate(families.values())
-            if (mean := summary.mean_speedup(summary.select(members, dtypes, name == "training")))
+            if (mean := table.mean_speedup(table.select(members, dtypes, name == "training")))
         }
         if means:
             # Bars start from eager's speed, so that a loss points the other way.

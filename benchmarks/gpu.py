@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import environment, gpu_cases, markdown, results, summary
+from benchmarks import environment, gpu_cases, markdown, results, table
 from benchmarks.chain import Call, Contestant
 from benchmarks.measure import Trial
 from benchmarks.results import FLOOR, OURS, Absence, Case, Row, Run, Timing
@@ -144,7 +144,7 @@ def main() -> int:
             results.save(options.json, results.merge([*earlier, *runs.values()]))
     print("```")
     for method, run in runs.items():
-        print(f"\n{summary.family_table(run.rows, f'Summary: {method}')}")
+        print(f"\n{table.family_table(run.rows, f'Summary: {method}')}")
     return int(has_failed or any(row.is_wrong for run in runs.values() for row in run.rows))
 
 

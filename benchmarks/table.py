@@ -1,10 +1,12 @@
-"""The main mode: a table for each dtype and pass, then the summaries."""
+"""The main mode's tables: one for each dtype and pass, then by workload and by family."""
 
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
 
-from benchmarks import markdown, summary
-from benchmarks.results import OURS, Row
+from benchmarks import markdown, ops
+from benchmarks.results import OURS, PASSES, Row
 
+_HEADLINE_DTYPES = ("float32", "bfloat16")
 _LEGEND = (
     "Under a peer's name is its time over ours, so higher is better. Spread is the widest "
     "interquartile range in the row. Memory is in input sizes, as ours / eager's."
@@ -16,8 +18,46 @@ def render(rows: Sequence[Row]) -> Iterator[str]:
     for title, members in markdown.grouped(rows, markdown.dtype_and_pass).items():
         yield f"### {title}"
         yield markdown.table([_record(row) for row in members], text_columns=2)
-    yield summary.workload_table(rows)
-    yield summary.family_table(rows)
+    yield _workload_table(rows)
+    yield family_table(rows)
+
+
+def by_family(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    return markdown.grouped(rows, lambda case: ops.describe(case.workload.op).family)
+
+
+def headline_dtypes(rows: Sequence[Row]) -> list[str]:
+    """The dtypes that the means cover: float32 and bfloat16, unless neither was run."""
+    present = dict.fromkeys(row.case.dtype for row in rows)
+    return [dtype for dtype in _HEADLINE_DTYPES if dtype in present] or list(present)
+
+
+def select(rows: Sequence[Row], dtypes: Sequence[str], training: bool) -> list[Row]:
+    return [row for row in rows if row.case.dtype in dtypes and row.case.training == training]
+
+
+def mean_speedup(rows: Sequence[Row]) -> float | None:
+    return _mean(row.speedups["eager"] for row in rows if "eager" in row.speedups)
+
+
+def family_table(rows: Sequence[Row], title: str = "By family") -> str:
+    dtypes = headline_dtypes(rows)
+    records = [_family(name, members, dtypes) for name, members in by_family(rows).items()]
+    return (
+        f"### {title}\n\nOur speed as a multiple of eager's: geometric means over "
+        f"{' and '.join(dtypes)}. The least ratio is over every dtype, pass and peer.\n\n"
+        + markdown.table(records)
+    )
+
+
+def _workload_table(rows: Sequence[Row]) -> str:
+    dtypes = list(dict.fromkeys(row.case.dtype for row in rows))
+    workloads = markdown.grouped(rows, lambda case: case.workload).values()
+    return (
+        f"### By workload\n\nForward and training are over eager, in {' / '.join(dtypes)}. "
+        "The other columns are for the forward pass in the first of these.\n\n"
+        + markdown.table([_workload(members, dtypes) for members in workloads], text_columns=2)
+    )
 
 
 def _record(row: Row) -> dict[str, str]:
@@ -35,3 +75,52 @@ def _record(row: Row) -> dict[str, str]:
         "kept": kept if row.case.training else markdown.NOTHING,
         "result": markdown.verdict(row),
     }
+
+
+def _family(name: str, rows: Sequence[Row], dtypes: Sequence[str]) -> dict[str, str]:
+    forward, training = select(rows, dtypes, False), select(rows, dtypes, True)
+    over_fastest = _mean(min(row.speedups.values()) for row in forward if row.speedups)
+    return {
+        "Family": name,
+        "Forward": markdown.ratio(mean_speedup(forward)),
+        "Training": markdown.ratio(mean_speedup(training)),
+        "Forward, over the fastest peer": markdown.ratio(over_fastest),
+        "Our forward time over the floor's": markdown.ratio(_mean_over_floor(forward, OURS)),
+        "Eager's": markdown.ratio(_mean_over_floor(forward, "eager")),
+        "Least ratio to any peer": _least(rows),
+    }
+
+
+def _workload(rows: Sequence[Row], dtypes: Sequence[str]) -> dict[str, str]:
+    workload = rows[0].case.workload
+    record = {"Workload": workload.name, "Shape": markdown.shape(workload)}
+    others = []
+    for row in select(rows, dtypes[:1], training=False):
+        record[f"{dtypes[0]}, \N{MICRO SIGN}s"] = f"{row.timings[OURS].seconds * 1e6:.0f}"
+        record["Over the floor"] = markdown.ratio(row.over_floor())
+        others = [(ratio, peer) for peer, ratio in row.speedups.items() if peer != "eager"]
+    for name in PASSES:
+        speedups = [mean_speedup(select(rows, [dtype], name == "training")) for dtype in dtypes]
+        record[name.title()] = " / ".join(map(markdown.ratio, speedups)) if any(speedups) else ""
+    if others:
+        ratio, peer = min(others)
+        record["Closest other peer"] = f"{markdown.ratio(ratio)} ({peer})"
+    return record
+
+
+def _least(rows: Sequence[Row]) -> str:
+    ratios = [(speedup, peer, row.case) for row in rows for peer, speedup in row.speedups.items()]
+    if not ratios:
+        return markdown.NOTHING
+    speedup, peer, case = min(ratios, key=lambda entry: entry[0])
+    where = f"{case.workload.name}, {markdown.dtype_and_pass(case)}"
+    return f"{markdown.ratio(speedup)} ({peer}: {where})"
+
+
+def _mean_over_floor(rows: Sequence[Row], name: str) -> float | None:
+    return _mean(row.over_floor(name) for row in rows if name in row.timings)
+
+
+def _mean(ratios: Iterable[float]) -> float | None:
+    values = list(ratios)
+    return statistics.geometric_mean(values) if values else None
