@@ -13,7 +13,7 @@ from torch import Tensor
 from benchmarks.chain import Call
 from benchmarks.results import PASSES, Case, Timing
 from benchmarks.timing import timing_of
-from benchmarks.workloads import STANDARD, cases_of, enlarged, read_workloads
+from benchmarks.workloads import STANDARD, cases_of, enlarged, named, read_workloads
 from torch_normops._check.measure import sample_interleaved
 
 LISTED, LARGE = "as listed", "at three times the L2 cache"
@@ -24,7 +24,7 @@ _MARGIN = 3  # how much longer the host may take to queue a call than it did in 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--workloads", type=Path, default=STANDARD, help="a CSV file")
-    parser.add_argument("--only", nargs="+", help="the names of the workloads to time")
+    parser.add_argument("--only", nargs="+", default=[], help="the workloads or ops to time")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--forward", action="store_true", help="leave out the backward pass")
     parser.add_argument("--device", default="cuda", help="cpu rehearses the run without a GPU")
@@ -32,8 +32,7 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
 
 
 def cases_by_size(options: argparse.Namespace) -> dict[str, list[Case]]:
-    workloads = read_workloads(options.workloads)
-    chosen = [w for w in workloads if options.only is None or w.name in options.only]
+    chosen = named(read_workloads(options.workloads), options.only)
     listed = cases_of(chosen, options.dtypes, ["forward"] if options.forward else PASSES)
     if options.device == "cpu":
         return {LISTED: listed}

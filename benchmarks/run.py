@@ -13,7 +13,7 @@ from benchmarks.errors import InputError
 from benchmarks.measure import Settings, Trial, check_memory, measure
 from benchmarks.options import parse
 from benchmarks.results import BETWEEN_NEIGHBOURS, Case, Row, Run
-from benchmarks.workloads import cases_of, parse_workload, read_workloads
+from benchmarks.workloads import cases_of, named, parse_workload, read_workloads
 from torch_normops._check.measure import devices
 from torch_normops._check.workloads import Workload
 
@@ -48,28 +48,13 @@ def choose_cases(options: argparse.Namespace) -> list[Case]:
 
 
 def _choose_workloads(options: argparse.Namespace) -> list[Workload]:
-    wanted = set(options.names)
     if options.mode == "sweep":
-        swept = list(sweep.workloads(options.quick))
-        ops, axes = {w.op for w in swept}, {sweep.axis(w) for w in swept}
-        _check_names(wanted, ops | axes)
-        ops, axes = ops & wanted or ops, axes & wanted or axes
-        if chosen := [w for w in swept if w.op in ops and sweep.axis(w) in axes]:
-            return chosen
-        raise InputError(f"there is no sweep of {' '.join(options.names)}")
-
+        return sweep.chosen(set(options.names), options.quick)
     listed = [parse_workload(text) for text in options.shapes]
     if options.workloads:
         listed += read_workloads(options.workloads)
-    listed = listed or read_workloads()
-    _check_names(wanted, {name for w in listed for name in (w.name, w.op)})
-    chosen = [w for w in listed if not wanted or {w.name, w.op} & wanted]
+    chosen = named(listed or read_workloads(), options.names)
     return list(scale.workloads(chosen)) if options.mode == "scale" else chosen
-
-
-def _check_names(wanted: set[str], known: set[str]) -> None:
-    if unknown := sorted(wanted - known):
-        raise InputError(f"unknown {', '.join(unknown)}; choose from {', '.join(sorted(known))}")
 
 
 def _set_up(options: argparse.Namespace, arguments: Sequence[str]) -> None:

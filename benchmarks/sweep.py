@@ -5,7 +5,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from benchmarks import markdown
+from benchmarks.errors import InputError
 from benchmarks.results import FLOOR, OURS, Case, Row, Step
+from benchmarks.workloads import check_names
 from torch_normops._check.workloads import Workload
 
 CLIFF = 1.5  # times the cost of a neighbouring size
@@ -19,6 +21,17 @@ _LEGEND = (
     "Times are in ns per element. Under a peer's name is its time over ours. A cliff costs "
     f"{CLIFF} times as much as the size before or after it, per element and over the floor."
 )
+
+
+def chosen(names: set[str], quick: bool) -> list[Workload]:
+    """Of the ops and axes that are named. Naming no op, or no axis, means all of them."""
+    swept = list(workloads(quick))
+    ops, axes = {w.op for w in swept}, {_axis(w) for w in swept}
+    check_names(names, ops | axes)
+    ops, axes = ops & names or ops, axes & names or axes
+    if found := [w for w in swept if w.op in ops and _axis(w) in axes]:
+        return found
+    raise InputError(f"there is no sweep of {' '.join(sorted(names))}")
 
 
 def workloads(quick: bool) -> Iterator[Workload]:
@@ -49,10 +62,6 @@ def sizes(most: int, quick: bool) -> list[int]:
     if not quick:
         chosen.update(n for power in powers if power <= 256 for n in (power - 1, power * 3 // 2))
     return sorted(size for size in chosen if 1 <= size <= most)
-
-
-def axis(workload: Workload) -> str:
-    return workload.name.partition("=")[0]
 
 
 def flags(series: Sequence[Row]) -> list[str]:
@@ -96,13 +105,17 @@ def _batch(elements_each: int) -> int:
     return max(1, round(_ELEMENTS / elements_each))
 
 
+def _axis(workload: Workload) -> str:
+    return workload.name.partition("=")[0]
+
+
 def _size(row: Row) -> int:
     return int(row.case.workload.name.partition("=")[2])
 
 
 def _series_title(case: Case) -> str:
     layout = ", channels last" if case.workload.channels_last else ""
-    return f"{case.workload.op} by {axis(case.workload)}{layout}, {markdown.dtype_and_pass(case)}"
+    return f"{case.workload.op} by {_axis(case.workload)}{layout}, {markdown.dtype_and_pass(case)}"
 
 
 def _record(row: Row, flag: str) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,6 +39,17 @@ def parse_workload(text: str) -> Workload:
         return _workload(text, *fields[:2], *(field.replace(",", " ") for field in fields[2:]))
     except InputError as error:
         raise InputError(f"--shape {text}: {error}") from None
+
+
+def named(workloads: Sequence[Workload], names: Collection[str]) -> list[Workload]:
+    """Those whose name or op is given, or all of them if none is."""
+    check_names(names, {name for w in workloads for name in (w.name, w.op)})
+    return [w for w in workloads if not names or w.name in names or w.op in names]
+
+
+def check_names(names: Iterable[str], known: set[str]) -> None:
+    if unknown := sorted(set(names) - known):
+        raise InputError(f"unknown {', '.join(unknown)}; choose from {', '.join(sorted(known))}")
 
 
 def cases_of(

@@ -7,6 +7,8 @@ import sys
 import pytest
 from processes import ROOT, attempt, sanitizer_variables
 
+from benchmarks.workloads import named, read_workloads
+
 CASES = "tests/emulator/rehearsal_cases.py"
 # Runs its command, as the real one does, and then reports what it is told to.
 SANITIZER = """#!/bin/sh
@@ -71,6 +73,13 @@ def test_a_sanitizers_finding_is_shown(check):
     assert "========= Invalid __global__ read" in report
     assert "racecheck: FAILED" in report
     assert "synccheck: passed" in report
+
+
+def test_the_smoke_stage_times_workloads_that_exist(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tests/gpu_check")
+    from stages import HEADLINES
+
+    assert {workload.name for workload in named(read_workloads(), HEADLINES)} == set(HEADLINES)
 
 
 def test_a_compiler_error_is_shown_in_full(tmp_path, monkeypatch):
