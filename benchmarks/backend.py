@@ -4,7 +4,6 @@ The compile backend's choice of what to replace rests on this table.
 """
 
 import argparse
-import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from torch import Tensor
 from benchmarks.environment import describe_setup
 from benchmarks.markdown import facts, table
 from torch_normops._backend import policy
-from torch_normops._check.measure import sample_interleaved
+from torch_normops._check.measure import time_interleaved
 
 _LATENT = (2, 320, 64, 64)
 CONTEXTS: dict[str, list[tuple[int, ...]]] = {
@@ -57,7 +56,7 @@ def compare(expression: str, seconds: float) -> dict[str, str]:
     inputs = [torch.randn(shape) for shape in CONTEXTS[expression]]
     function = eval(f"lambda x, y=None: {expression}", {"F": F})
     calls, is_replaced = compile_both(function, inputs)
-    inductor, forced = map(statistics.median, sample_interleaved(calls, seconds))
+    inductor, forced = time_interleaved(calls, seconds)
     return {
         "Expression": f"`{expression}`",
         "x": "x".join(map(str, inputs[0].shape)),

@@ -1,7 +1,6 @@
 """The chart for the README: our speed over eager's, by family."""
 
-import importlib
-import io
+import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,13 @@ from benchmarks.results import FORMAT, PASSES, Run
 _COLORS = {"forward": "#1f5fa8", "training": "#8fbce6"}
 _BAR = 0.38  # of the distance between families
 # Text stays text, which keeps the file small, and its ids repeat, which keeps diffs small.
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": FORMAT, "font.size": 10}
+_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": FORMAT, "font.size": 10}
 
 
 def check_target(path: Path) -> None:
     """Raises if the chart could not be saved there, so that no run is wasted."""
-    _matplotlib()
+    if not importlib.util.find_spec("matplotlib"):
+        raise InputError("--chart needs matplotlib: see requirements-bench.txt")
     if path.suffix != ".svg" or not path.parent.is_dir():
         raise InputError(f"--chart needs an .svg file in a folder that exists, but got {path}")
     if path.exists() and not _is_chart(path):
@@ -26,26 +26,28 @@ def check_target(path: Path) -> None:
 
 
 def save(path: Path, runs: Sequence[Run]) -> None:
+    import matplotlib
+
     check_target(path)
     if [run.mode for run in runs] != ["table"]:
         found = ", ".join(f"{run.mode} ({run.setup['method']})" for run in runs) or "none"
         raise InputError(f"a chart needs the main table of one setup and method, but got: {found}")
-    drawing = io.BytesIO()
-    with _matplotlib().rc_context(_STYLE):
-        draw(runs[0]).savefig(drawing, format="svg", metadata={"Creator": FORMAT, "Date": None})
     try:
-        path.write_bytes(drawing.getvalue())
+        with matplotlib.rc_context(_STYLE):
+            _draw(runs[0]).savefig(path, metadata={"Creator": FORMAT, "Date": None})
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
-def draw(run: Run) -> Any:
+def _draw(run: Run) -> Any:
+    from matplotlib.figure import Figure
+
     rows = [row for row in run.rows if "eager" in row.speedups]
     if not rows or any(row.is_wrong for row in rows):
         raise InputError("a chart needs eager's times, and no wrong result")
     families, dtypes = table.by_family(rows), table.headline_dtypes(rows)
     size = (7.5, 1.65 + 0.45 * len(families))
-    figure = importlib.import_module("matplotlib.figure").Figure(size, layout="constrained")
+    figure = Figure(size, layout="constrained")
     axes = figure.subplots()
 
     for offset, name in zip((-_BAR / 2, _BAR / 2), PASSES, strict=True):
@@ -91,10 +93,3 @@ def _caption(run: Run, dtypes: Sequence[str]) -> str:
         f"Method: {setup['method']}\n"
         f"{where}, {setup['allocator']} allocator, torch {run.provenance['torch']}"
     )
-
-
-def _matplotlib() -> Any:
-    try:
-        return importlib.import_module("matplotlib")
-    except ImportError:
-        raise InputError("--chart needs matplotlib: see requirements-bench.txt") from None

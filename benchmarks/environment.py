@@ -48,7 +48,7 @@ def describe_setup(device: str) -> dict[str, str]:
         "device": torch.cuda.get_device_name() if device == "cuda" else device,
         "cpu": _cpu_name(),
         "logical_cores": str(os.cpu_count()),
-        "l3_cache": _read("/sys/devices/system/cpu/cpu0/cache/index3/size") or "unknown",
+        "l3_cache": read_system_file("/sys/devices/system/cpu/cpu0/cache/index3/size") or "unknown",
         "threads": str(torch.get_num_threads()),
         "instruction_set": ops._cpu_instruction_set(),
         "allocator": _allocator(),
@@ -70,6 +70,14 @@ def describe_provenance() -> dict[str, str]:
     }
 
 
+def read_system_file(path: Path | str) -> str:
+    """Empty if this system has no such file, or if its thread has ended."""
+    try:
+        return Path(path).read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
 def _allocator() -> str:
     found = {name: os.environ.get(name, "") for name in _WARM}
     if platform.libc_ver()[0] != "glibc" or not any(found.values()):
@@ -79,7 +87,7 @@ def _allocator() -> str:
 
 def _cpu_name() -> str:
     """With the family and model, since a virtual machine may hide the product's name."""
-    lines = (line.partition(":") for line in _read("/proc/cpuinfo").splitlines())
+    lines = (line.partition(":") for line in read_system_file("/proc/cpuinfo").splitlines())
     facts = {key.strip(): value.strip() for key, _, value in lines}
     if not {"model name", "cpu family", "model"} <= facts.keys():
         return platform.processor() or platform.machine()
@@ -94,10 +102,3 @@ def _commit() -> str:
     except (OSError, subprocess.CalledProcessError):
         return ""
     return f" ({commit.strip()})"
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text().strip()
-    except OSError:
-        return ""

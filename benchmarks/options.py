@@ -11,12 +11,8 @@ from benchmarks.peers import PEERS
 from benchmarks.results import PASSES
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
-# What each mode does where no flag says otherwise.
-_DEFAULTS = {
-    "table": {"dtypes": _DTYPES[:3], "passes": [*PASSES], "peers": [*PEERS], "seconds": 0.4},
-    "sweep": {"dtypes": ["float32"], "passes": ["forward"], "peers": ["eager"], "seconds": 0.05},
-    "scale": {"dtypes": ["float32"], "passes": ["forward"], "peers": ["eager"], "seconds": 0.4},
-}
+_SECONDS = {"table": 0.4, "scale": 0.4, "sweep": 0.05}  # for each row
+_QUICK_SECONDS = {"table": 0.1, "scale": 0.1, "sweep": 0.02}
 _ROUNDS, _FEW_ROUNDS = 11, 5
 _SLOW_TO_START = ("compile", "tensorflow")
 
@@ -35,16 +31,15 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         if vars(options) != unset:
             parser.error("--show takes no other option than --chart")
 
-    defaults = dict(_DEFAULTS[options.mode])
-    if options.quick:
-        peers = PEERS if options.mode == "table" else ["eager"]
-        defaults["peers"] = [peer for peer in peers if peer not in _SLOW_TO_START]
-        defaults |= {"dtypes": ["float32"], "seconds": 0.02 if options.mode == "sweep" else 0.1}
-    for name, default in defaults.items():
-        if getattr(options, name) is None:
-            setattr(options, name, default)
-    options.peers = [peer for peer in options.peers if peer not in options.without]
-    options.rounds = _FEW_ROUNDS if options.quick or options.mode == "sweep" else _ROUNDS
+    is_table, quick = options.mode == "table", options.quick
+    options.dtypes = options.dtypes or (_DTYPES[:3] if is_table and not quick else ["float32"])
+    options.passes = options.passes or (list(PASSES) if is_table else ["forward"])
+    usual_peers = [peer for peer in PEERS if not (quick and peer in _SLOW_TO_START)]
+    peers = options.peers or (usual_peers if is_table else ["eager"])
+    options.peers = [peer for peer in peers if peer not in options.without]
+    if options.seconds is None:
+        options.seconds = (_QUICK_SECONDS if quick else _SECONDS)[options.mode]
+    options.rounds = _FEW_ROUNDS if quick or options.mode == "sweep" else _ROUNDS
     return options
 
 

@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import chain
 from benchmarks.chain import TORCH_POOL, Contestant
+from benchmarks.environment import read_system_file
 from benchmarks.results import DISTURBED, Timing
 
 _THREADS = Path("/proc/self/task")
@@ -90,20 +91,13 @@ def wait_for_other_threads() -> None:
 
 
 def _is_running(thread: Path) -> bool:
-    return _read(thread / "stat").rpartition(b") ")[2].startswith(b"R")
+    return read_system_file(thread / "stat").rpartition(") ")[2].startswith("R")
 
 
 def _seconds_waited_for_a_core() -> float:
     """By all our threads so far, or 0 if the system does not say."""
-    counters = [_read(path).split() for path in _THREADS.glob("*/schedstat")]
+    counters = [read_system_file(path).split() for path in _THREADS.glob("*/schedstat")]
     return sum(int(fields[1]) for fields in counters if fields) / 1e9
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError:  # the thread has ended
-        return b""
 
 
 def timing_of(times: list[float]) -> Timing:
