@@ -67,8 +67,9 @@ def test_a_hang_costs_one_stage_and_loses_no_output(check, tmp_path):
     assert "## sanitizer: synccheck" in report
 
 
-def test_a_sanitizers_finding_is_shown(check):
-    result, report = check("sanitizer", FAULTY_TOOL="racecheck")
+def test_a_sanitizers_finding_is_shown(check, tmp_path):
+    result, report = check("sanitizer", FAULTY_TOOL="racecheck", REPORT=tmp_path / "my/copy.md")
+    assert (tmp_path / "my/copy.md").read_text() == report
     assert result.returncode == 1
     assert "========= Invalid __global__ read" in report
     assert "racecheck: FAILED" in report

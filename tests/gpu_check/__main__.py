@@ -24,7 +24,7 @@ def parse_options():
     parser = argparse.ArgumentParser("python tests/gpu_check", description=__doc__)
     add = parser.add_argument
     add("stages", nargs="*", help=f"any of {', '.join(stages.STAGES)}; by default, all")
-    add("--out", type=absolute, default=os.environ.get("OUT") or f"{BUILD}-results")
+    add("--out", type=absolute, default=os.environ.get("OUT") or BUILD)
     add("--seconds", type=float, help="the time that each stage may take")
     add("--package", type=absolute, help="a folder with a built torch_normops; skips the build")
     add("--device", default="cuda", choices=["cuda", "cpu"], help="cpu rehearses the check")
@@ -58,6 +58,9 @@ def main():
         verdicts.append(f"{name} {'passed' if stage.is_good else 'FAILED'}")
         if not is_built:
             break
+    if copy := os.environ.get("REPORT"):
+        Path(copy).parent.mkdir(parents=True, exist_ok=True)
+        Path(copy).write_bytes((options.out / "report.md").read_bytes())
     print(f"\n{', '.join(verdicts)}. The report and the logs are in {options.out}")
     return int(any("FAILED" in verdict for verdict in verdicts))
 
