@@ -23,6 +23,7 @@ _OPS = {
     **dict.fromkeys(("softmax", "log_softmax"), Op("Softmax, log-softmax")),
     "l2_normalize": Op("L2 normalize", "dims"),
     **dict.fromkeys(("max", "min", "minmax"), Op("Max, min with index")),
+    **dict.fromkeys(("cross_entropy", "log_probs_entropy", "logsumexp"), Op("Losses, logits")),
     "truncated_normal": Op("Truncated normal", "nothing", reads_input=False, has_backward=False),
 }
 

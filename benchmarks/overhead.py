@@ -25,6 +25,8 @@ CALLS = [
     "softmax(x, -1)",
     "softmax(x, dim=0)",
     "log_softmax(x, -1)",
+    "logsumexp(x, 1)",
+    "cross_entropy(x, target)",
     "normalize(x)",
     "max(x)",
     "max(x, 1)",
@@ -57,7 +59,7 @@ def microseconds(call: str, requires_grad: bool, rounds: int) -> tuple[float, fl
     shapes = {"x": (2, 8), "weight": (8,), "bias": (8,), "image": (1, 2, 8)}
     tensors = {
         key: torch.randn(shape, requires_grad=requires_grad) for key, shape in shapes.items()
-    }
+    } | {"target": torch.tensor([1, 5])}
     timers = [
         timeit.Timer(call, globals={name: function, **tensors})
         for function in (_stock(name), getattr(functional, name))

@@ -30,7 +30,10 @@ def caller(name, function=None):
 
 
 def floating(results):
-    return [result for result in tree_leaves(results) if result.is_floating_point()]
+    """Those that take a gradient. The two that follow the log-probabilities do not."""
+    leaves = tree_leaves(results)
+    leaves = leaves[:4] if len(leaves) == 6 else leaves
+    return [result for result in leaves if result is not None and result.is_floating_point()]
 
 
 def joined(results):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from calls import ALL_CALLS, PAIRS, caller
 from support import channels_last, ops
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_normops import functional, random
 
@@ -38,13 +38,18 @@ def looped(op, arguments, in_dims, size):
     return tree_map(lambda *members: torch.stack(members), *results)
 
 
+def without_nones(op):
+    """vmap returns tensors alone."""
+    return lambda *arguments: [r for r in tree_leaves(op(*arguments)) if r is not None]
+
+
 OUT_OF_PLACE = [call for call in ALL_CALLS if not call[0].endswith("_")]
 
 
 @pytest.mark.parametrize(("name", "make_arguments"), OUT_OF_PLACE)
 @torch.no_grad()
 def test_equals_a_loop_in_one_call(name, make_arguments):
-    op = caller(name)
+    op = without_nones(caller(name))
     for arguments, in_dims in batchings(make_arguments(), 3):
         ours = torch.vmap(op, tuple(in_dims))(*arguments)
         torch.testing.assert_close(ours, looped(op, arguments, in_dims, 3))
@@ -53,7 +58,7 @@ def test_equals_a_loop_in_one_call(name, make_arguments):
 @pytest.mark.parametrize(("name", "make_arguments"), OUT_OF_PLACE)
 @torch.no_grad()
 def test_empty_batch(name, make_arguments):
-    op, single = caller(name), make_arguments()
+    op, single = without_nones(caller(name)), make_arguments()
     for arguments, in_dims in batchings(single, 0):
         shapes = tree_map(
             lambda result: list(result.shape), torch.vmap(op, tuple(in_dims))(*arguments)

@@ -6,8 +6,9 @@ A program may assign a drop-in over one of them. A fallback that looked it up wo
 from typing import Any
 
 import torch
-from torch import Tensor, amax, amin, aminmax, argmax, argmin, max, min
+from torch import Tensor, amax, amin, aminmax, argmax, argmin, logsumexp, max, min
 from torch.nn.functional import (
+    cross_entropy,
     group_norm,
     instance_norm,
     layer_norm,
@@ -20,10 +21,12 @@ from torch.nn.functional import (
 from torch_normops._dims import Dims, as_rows, ascending, from_rows, is_several
 
 __all__ = [
+    "cross_entropy",
     "group_norm",
     "instance_norm",
     "layer_norm",
     "log_softmax",
+    "logsumexp",
     "normalize",
     "rms_norm",
     "softmax",

@@ -1,4 +1,4 @@
-"""vmap rules. Each makes one call, with the batch as one more dim, or as more samples or groups."""
+"""vmap rules. Most make one call, with the batch as one more dim, or as more samples or groups."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from torch_normops._dims import ascending
 from torch_normops._ops import OPERATORS
@@ -49,6 +50,8 @@ def _apply(
     # This gives the results' shapes, and refuses a mistake in the same words as without vmap.
     expected = operator.op(**{name: _like_one_member(value) for name, value in arguments.items()})
     results = _RULES[operator.lines](operator, info.batch_size, arguments)
+    if expected is None:
+        return None, None
     if isinstance(expected, Tensor):
         return results.reshape(info.batch_size, *expected.shape), 0
     shaped = tuple(
@@ -62,8 +65,30 @@ def _given_tensors(operator: Operator, arguments: Arguments) -> Arguments:
     return {name: arguments[name] for name in operator.tensors if arguments[name] is not None}
 
 
+def _one_by_one(operator: Operator, size: int, arguments: Arguments) -> Any:
+    def member(argument: Any, index: int) -> Any:
+        if not isinstance(argument, Batched):
+            return argument
+        return argument.members[index] if size > 0 else argument.members.sum(0)
+
+    calls = (
+        {name: member(value, index) for name, value in arguments.items()}
+        for index in range(max(size, 1))
+    )
+    return tree_map(
+        lambda *parts: None if parts[0] is None else torch.stack(parts)[:size],
+        *(operator.op(**call) for call in calls),
+    )
+
+
 def _along_dims(operator: Operator, size: int, arguments: Arguments) -> Any:
-    tensors = {name: _stacked(t, size) for name, t in _given_tensors(operator, arguments).items()}
+    if Role.PER_CLASS in _separate_roles(operator, arguments):
+        return _one_by_one(operator, size, arguments)
+    tensors = {
+        name: _stacked(tensor, size)
+        for name, tensor in _given_tensors(operator, arguments).items()
+        if operator.tensors[name] is not Role.PER_CLASS
+    }
     rank = tensors[operator.leader].dim() - 1
     if rank == 0:  # the members get a dim to be reduced over
         for name, members in tensors.items():
@@ -154,7 +179,12 @@ def _in_groups(operator: Operator, size: int, arguments: Arguments) -> Any:
 
 
 # Each takes the batch size and the arguments. A result has the batch outermost, in any shape.
-_RULES = {Lines.DIMS: _along_dims, Lines.GROUPS: _in_groups, Lines.STREAM: _as_streams}
+_RULES = {
+    Lines.DIMS: _along_dims,
+    Lines.GROUPS: _in_groups,
+    Lines.STREAM: _as_streams,
+    Lines.WHOLE: _one_by_one,
+}
 
 for _operator in OPERATORS.values():
     torch.library.register_vmap(_operator.op, partial(_apply, _operator))

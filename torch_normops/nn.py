@@ -11,6 +11,7 @@ from torch_normops._activations import check_activation
 from torch_normops._dims import Dims
 
 __all__ = [
+    "CrossEntropyLoss",
     "GroupNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",
@@ -203,6 +204,36 @@ class LogSoftmax(torch.nn.LogSoftmax):
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.log_softmax(input, self.dim, _stacklevel=5)
+
+
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    """``torch.nn.CrossEntropyLoss``, with the keywords of ``functional.cross_entropy``.
+
+    >>> CrossEntropyLoss(dtype=torch.float32)(torch.zeros(1, 8).half(), torch.tensor([3]))
+    tensor(2.0794)
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        softcap: float | None = None,
+        dtype: torch.dtype | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.softcap, self.dtype = softcap, dtype
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return functional.cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            softcap=self.softcap,
+            dtype=self.dtype,
+        )
 
 
 class L2Normalize(torch.nn.Module):

@@ -40,16 +40,6 @@ struct Gate {
 template <class V>
 inline constexpr bool kHasQuickSigmoid = kIsFloat32<V>;
 
-// For a denominator of at least 1. A GPU's exact float32 division is a routine with a branch.
-template <class V>
-NORMOPS_INLINE V gate_quotient(V numerator, V denominator) {
-  if constexpr (std::is_same_v<V, float>) {
-    return numerator * rough_reciprocal(denominator);
-  } else {
-    return numerator / denominator;
-  }
-}
-
 template <class V>
 NORMOPS_INLINE V reciprocal_sigmoid(V z) {
   return one_plus_exp2(z * splat<V>(-1.4426950408889634));
@@ -59,7 +49,7 @@ template <class V>
 NORMOPS_INLINE Gate<V> sigmoid_gate(V z) {
   const V one = splat<V>(1);
   if constexpr (kHasQuickSigmoid<V>) {
-    const V value = gate_quotient(one, reciprocal_sigmoid(z));
+    const V value = quotient(one, reciprocal_sigmoid(z));
     return {value, multiply_add(-value, value, value)};
   } else {
     const V decay = exp_nonpositive(-magnitude(z));
@@ -77,7 +67,7 @@ NORMOPS_INLINE Gate<V> normal_gate(V z) {
   const V density = bell * splat<V>(0.3989422804014327);
   if constexpr (kIsFloat32<V>) {
     // The tail over the bell is smooth in t: a minimax fit, within 3e-7 relative until underflow.
-    const V t = gate_quotient(one, multiply_add(magnitude(z), splat<V>(0.3125), one));
+    const V t = quotient(one, multiply_add(magnitude(z), splat<V>(0.3125), one));
     const V tail = bell * t *
                    polynomial(t, 0.124662347, 0.124903284, 0.109672777, 0.105400845, -0.00452109985,
                               0.140355781, -0.135801852, 0.0353280045);
@@ -112,7 +102,7 @@ NORMOPS_INLINE V activate(V z, [[maybe_unused]] Ramp<ScalarOf<V>> ramp) {
   if constexpr (kActivation == kRamp) {
     return ramp.pass(z, z);
   } else if constexpr (kActivation == Activation::Silu && kHasQuickSigmoid<V>) {
-    return gate_quotient(z, reciprocal_sigmoid(z));
+    return quotient(z, reciprocal_sigmoid(z));
   } else {
     return z * gate<kActivation>(z).value;
   }

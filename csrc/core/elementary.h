@@ -175,6 +175,28 @@ NORMOPS_INLINE V logarithm(LogArgument<V> x) {
   return multiply_add<kFusing>(n, splat<V>(Ln2<V>::kHigh), of_m);
 }
 
+// ln(1 + x) for finite x > -1, within 4 ulp however small x is. Keeps NaN.
+template <class V>
+NORMOPS_INLINE V log_one_plus(V x) {
+  const LogArgument<V> whole = log_argument(x + splat<V>(1));
+  const V small = x / (x + splat<V>(2));
+  return logarithm(LogArgument<V>{whole.n, whole.n == V{} ? small : whole.s}) + x * V{};
+}
+
+// e^x - 1 for x <= 0, given e^x. Near 0 that has lost the digits, and the series takes its place.
+template <class V>
+NORMOPS_INLINE V exp_less_one(V x, V power) {
+  V series;
+  if constexpr (kIsFloat32<V>) {
+    series = polynomial(x, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320);
+  } else {
+    series = polynomial(x, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320,
+                        1. / 362880, 1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800,
+                        1. / 87178291200, 1. / 1307674368000);
+  }
+  return x > splat<V>(-0.7) ? x * series : power - splat<V>(1);
+}
+
 template <class V>
 struct SineCosine {
   V sine, cosine;

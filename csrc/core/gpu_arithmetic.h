@@ -28,6 +28,16 @@ NORMOPS_INLINE float rough_reciprocal(float x) {
 #endif
 }
 
+// For a positive, normal denominator. A GPU's exact float32 division is a routine with a branch.
+template <class V>
+NORMOPS_INLINE V quotient(V numerator, V denominator) {
+  if constexpr (std::is_same_v<V, float>) {
+    return numerator * rough_reciprocal(denominator);
+  } else {
+    return numerator / denominator;
+  }
+}
+
 // Either of the two if one is NaN.
 template <class V>
 NORMOPS_INLINE V larger_or_either(V a, V b) {

@@ -108,6 +108,56 @@ struct VarianceBackwardArgs {
   Input<Role::PerLine> grad_spread, grad_mean;
 };
 
+struct LogitOptions {
+  double temperature;
+  double softcap;  // 0 for none
+  // A class for each line, or null. Lines are then single strands.
+  const int64_t* targets;
+  int64_t ignore_index;
+  int64_t first_class;               // the one at step 0
+  Input<Role::PerPosition> weights;  // of the classes in `total`, in the compute type
+};
+
+// In the compute type, and each optional. `total` is the weighted sum of the log-probabilities.
+template <class Void>
+struct LogitResults {
+  Operand<Role::PerLine, Void> log_prob, logsumexp, entropy, total;
+};
+
+// A log-probability is its scaled logit, less that of `maximum`, less `log_sum`.
+template <class Void>
+struct Normalizer {
+  Operand<Role::PerLine, Void> maximum, log_sum;
+};
+
+struct LogProbsArgs {
+  Problem problem;
+  LogitOptions options;
+  LogitResults<void> results;
+  Normalizer<void> normalizer;
+
+  bool is_general() const { return options.softcap > 0 || results.total; }
+};
+
+// The gradient of `logsumexp` includes what reaches it through `total`.
+struct LogProbsBackwardArgs {
+  Problem problem;
+  LogitOptions options;
+  LogitResults<const void> grads;
+  Input<Role::PerLine> entropy;
+  Normalizer<const void> normalizer;
+
+  bool is_general() const { return options.softcap > 0 || grads.total; }
+};
+
+// Adds to sums that are kept in the upper 24 bits of a float32.
+struct AccumulateArgs {
+  uint16_t* high;
+  uint8_t* low;
+  Input<Role::Full> addend;  // not float64
+  int64_t count;
+};
+
 struct TruncatedNormalArgs {
   DType dtype;
   const uint64_t* key;      // one word
@@ -142,6 +192,7 @@ struct KernelTable {
 using Kernels =
     KernelTable<GroupNormArgs, GroupNormBackwardArgs, LayerNormArgs, LayerNormBackwardArgs,
                 SoftmaxArgs, SoftmaxBackwardArgs, L2NormalizeArgs, ExtremaArgs, VarianceArgs,
-                VarianceBackwardArgs, TruncatedNormalArgs>;
+                VarianceBackwardArgs, LogProbsArgs, LogProbsBackwardArgs, AccumulateArgs,
+                TruncatedNormalArgs>;
 
 }  // namespace normops

@@ -5,6 +5,8 @@
 #include <cuda_fp16.h>
 #include <cuda_pipeline_primitives.h>
 
+#include <cassert>
+
 #define NORMOPS_UNROLL _Pragma("unroll")
 
 namespace normops::cuda {
@@ -20,6 +22,12 @@ __device__ __forceinline__ int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+
+// Fails the launch, as PyTorch's kernels do. The error surfaces when the host next waits.
+#define NORMOPS_DEVICE_CHECK(condition, message)           \
+  if (!(condition)) {                                      \
+    __assert_fail(message, __FILE__, __LINE__, "normops"); \
+  }
 
 // The accesses to global memory that the emulation counts.
 __device__ __forceinline__ uint4 load_quad(const uint4* from) { return *from; }

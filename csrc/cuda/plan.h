@@ -15,7 +15,7 @@ inline constexpr int kWarp = 32;
 inline constexpr int kMostRowThreads = 1024;
 inline constexpr int kBlockThreads = 256;  // wherever the row does not decide
 inline constexpr int kMostClusterBlocks = 8;
-inline constexpr int kLargestState = 48;      // bytes
+inline constexpr int kLargestState = 56;      // bytes
 inline constexpr int kLargestTileState = 32;  // of those that a tile's threads merge
 // What a block of rows has in shared memory: a state for each warp, then one for each block of its
 // cluster.

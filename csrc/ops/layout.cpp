@@ -123,6 +123,27 @@ DimOrder without(DimOrder order, const Dims& dims) {
   return order;
 }
 
+// Values for each line of `source`, as a kernel reads them when the kept dims are in this order.
+c10::SmallVector<Tensor, 4> in_line_order(at::TensorList per_line, const Tensor& source,
+                                          const Dims& dims, const DimOrder& order) {
+  c10::SmallVector<Tensor, 4> read(per_line.begin(), per_line.end());
+  for (Tensor& values : read) {
+    if (!values.defined()) {
+      continue;
+    }
+    if (values.is_floating_point()) {
+      values = values.to(compute_dtype(source.scalar_type()));
+    }
+    if (std::is_sorted(order.begin(), order.end())) {
+      values = values.contiguous();
+    } else {
+      values = values.reshape_symint(reduced_shape(source, dims, /*keepdim=*/true));
+      values = allocate_in_order(values, order).copy_(values);
+    }
+  }
+  return read;
+}
+
 }  // namespace
 
 DimOrder memory_order(const Tensor& tensor) {
@@ -238,18 +259,7 @@ Tensor run_map(const Tensor& source, const Tensor& grad, const Dims& dims,
 Tensor run_map_with_lines(const Tensor& source, const Dims& dims, at::TensorList per_line,
                           c10::function_ref<void(const Problem&, at::TensorList)> launch) {
   const auto launch_into = [&](const Problem& problem, const Tensor& target) {
-    const DimOrder order = without(memory_order(target), dims);
-    const Shape shape = reduced_shape(source, dims, /*keepdim=*/true);
-    c10::SmallVector<Tensor, 4> read(per_line.begin(), per_line.end());
-    for (Tensor& values : read) {
-      if (values.defined()) {
-        values = values.to(compute_dtype(source.scalar_type())).reshape_symint(shape);
-        values = std::is_sorted(order.begin(), order.end())
-                     ? values.contiguous()
-                     : allocate_in_order(values, order).copy_(values);
-      }
-    }
-    launch(problem, read);
+    launch(problem, in_line_order(per_line, source, dims, without(memory_order(target), dims)));
   };
   return map_into(source, {}, dims, Spans::Yes, source.scalar_type(), launch_into);
 }
@@ -276,14 +286,26 @@ bool reads_in_place(const Tensor& input, const Dims& dims, Spans spans) {
 
 void run_reduction(const Tensor& input, const Dims& dims, Spans spans, at::TensorList results,
                    c10::function_ref<void(const Problem&, at::TensorList)> launch) {
+  run_reduction_with_lines(input, dims, spans, {}, results,
+                           [&](const Problem& problem, at::TensorList /*from*/, at::TensorList to) {
+                             launch(problem, to);
+                           });
+}
+
+void run_reduction_with_lines(
+    const Tensor& input, const Dims& dims, Spans spans, at::TensorList per_line,
+    at::TensorList results,
+    c10::function_ref<void(const Problem&, at::TensorList, at::TensorList)> launch) {
   DimOrder order = reading_order(input, dims, spans);
   const std::optional<Problem> problem = problem_of(input, order, dims, spans);
   if (!problem.has_value()) {
-    return run_reduction(with_reduced_last(input, dims), dims, spans, results, launch);
+    return run_reduction_with_lines(with_reduced_last(input, dims), dims, spans, per_line, results,
+                                    launch);
   }
   order = without(order, dims);
+  const auto read = in_line_order(per_line, input, dims, order);
   if (std::is_sorted(order.begin(), order.end())) {
-    return launch(*problem, results);
+    return launch(*problem, read, results);
   }
   const Shape shape = reduced_shape(input, dims, /*keepdim=*/true);
   c10::SmallVector<Tensor, 4> written;
@@ -291,7 +313,7 @@ void run_reduction(const Tensor& input, const Dims& dims, Spans spans, at::Tenso
     written.push_back(result.defined() ? allocate_in_order(result.view_symint(shape), order)
                                        : result);
   }
-  launch(*problem, written);
+  launch(*problem, read, written);
   for (size_t i = 0; i < results.size(); ++i) {
     if (results[i].defined()) {
       results[i].view_symint(shape).copy_(written[i]);

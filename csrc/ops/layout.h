@@ -44,7 +44,8 @@ at::Tensor map_into(const at::Tensor& source, const at::Tensor& grad, const Dims
                     c10::function_ref<void(const Problem&, const at::Tensor&)> launch);
 
 // The same for an op that reads a value for each line in place of a full gradient. `launch` is
-// given those in the compute type, and in the order of the problem's lines. Undefined ones stay so.
+// given those in the order of the problem's lines, and if floating, in the compute type. Undefined
+// ones stay so.
 at::Tensor run_map_with_lines(const at::Tensor& source, const Dims& dims, at::TensorList per_line,
                               c10::function_ref<void(const Problem&, at::TensorList)> launch);
 
@@ -61,5 +62,11 @@ bool reads_in_place(const at::Tensor& input, const Dims& dims, Spans spans);
 // stand-ins in the order in which the input is read. Undefined results stay so.
 void run_reduction(const at::Tensor& input, const Dims& dims, Spans spans, at::TensorList results,
                    c10::function_ref<void(const Problem&, at::TensorList)> launch);
+
+// The same for an op that also reads values for each line. `launch` is given those first.
+void run_reduction_with_lines(
+    const at::Tensor& input, const Dims& dims, Spans spans, at::TensorList per_line,
+    at::TensorList results,
+    c10::function_ref<void(const Problem&, at::TensorList, at::TensorList)> launch);
 
 }  // namespace normops

@@ -18,6 +18,12 @@ namespace normops {
 using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
+inline Tensor or_undefined(const OptionalTensor& tensor) { return tensor.value_or(Tensor()); }
+
+inline OptionalTensor if_defined(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
 // `Op::run` for tensors with data, which must all be there: FSDP, for one, frees the storage of
 // parameters between uses.
 template <class Op, class Signature = decltype(Op::run)>
@@ -54,6 +60,13 @@ void define(torch::Library& library) {
 #ifdef NORMOPS_WITH_CUDA
   library.impl(Op::kName, c10::DispatchKey::CUDA, TORCH_FN(WithData<Op>::run));
 #endif
+}
+
+// For one whose results have no derivatives.
+template <class Op>
+void define_without_autograd(torch::Library& library) {
+  define<Op>(library);
+  library.impl(Op::kName, c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
 }
 
 // The operator as the dispatcher knows it: `handle<Op>().call(...)`.

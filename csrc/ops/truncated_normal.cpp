@@ -90,13 +90,6 @@ struct TruncatedNormal {
   }
 };
 
-// The only tensor arguments are integers, so autograd has nothing to do.
-template <class Op>
-void define_without_autograd(torch::Library& library) {
-  define<Op>(library);
-  library.impl(Op::kName, c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
-}
-
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(normops, library) {

@@ -13,6 +13,7 @@
 #include "ops/backend.h"
 #include "ops/extrema.h"
 #include "ops/group_norm.h"
+#include "ops/log_probs.h"
 #include "ops/softmax.h"
 #include "python/formats.h"
 
@@ -51,6 +52,25 @@ OptionalTensor softmax_backward(const Tensor& grad, const Tensor& output, int64_
       handle<ops::SoftmaxBackward<kLogarithmic>>().call(
           grad, in_format(output, kFormat), at::maybe_wrap_dim(dim, output.dim()), input_dtype),
       kFormat);
+}
+
+inline OptionalTensor logsumexp(const Tensor& input, const std::vector<int64_t>& dims,
+                                bool keepdim) {
+  if (dims.empty() || input.dim() == 0) {
+    return std::nullopt;
+  }
+  const auto results =
+      handle<ops::LogProbs>().call(input, std::nullopt, dims, /*temperature=*/1.0, std::nullopt,
+                                   /*ignore_index=*/0, false, false, std::nullopt);
+  Tensor result = std::get<1>(results).to(input.scalar_type());
+  if (keepdim) {
+    at::DimVector shape(input.sizes());
+    for (const int64_t dim : dims) {
+      shape[at::maybe_wrap_dim(dim, input.dim())] = 1;
+    }
+    result.resize_(shape);
+  }
+  return result;
 }
 
 template <class Op>

@@ -27,6 +27,11 @@ struct Sizes {
   at::DimVector values;
 };
 
+// An int64 tensor.
+struct Indices {
+  Tensor values;
+};
+
 // Results that become a struct sequence of this type, or a plain tuple if it is null.
 template <class Tuple>
 struct Record {
@@ -46,8 +51,8 @@ inline bool has_kernel(at::ScalarType dtype) {
          dtype == at::kDouble;
 }
 
-// Strided, on a device and of a dtype that have kernels, and neither a wrapper nor a lazy view.
-inline bool has_kernel(const Tensor& tensor) {
+// Strided, on a device that has kernels, and neither a wrapper nor a lazy view.
+inline bool is_ordinary(const Tensor& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kPlain{
       Key::ADInplaceOrView,
@@ -60,8 +65,11 @@ inline bool has_kernel(const Tensor& tensor) {
       Key::AutocastCUDA,
 #endif
   };
-  return tensor.defined() && kPlain.isSupersetOf(tensor.key_set()) &&
-         has_kernel(tensor.scalar_type());
+  return tensor.defined() && kPlain.isSupersetOf(tensor.key_set());
+}
+
+inline bool has_kernel(const Tensor& tensor) {
+  return is_ordinary(tensor) && has_kernel(tensor.scalar_type());
 }
 
 // Each `read` returns whether it took the object.
@@ -71,6 +79,11 @@ inline bool read(PyObject* object, Tensor& tensor) {
   }
   tensor = THPVariable_Unpack(object);
   return has_kernel(tensor);
+}
+
+inline bool read(PyObject* object, Indices& indices) {
+  read(object, indices.values);
+  return is_ordinary(indices.values) && indices.values.scalar_type() == at::kLong;
 }
 
 inline bool read(PyObject* object, at::ScalarType& dtype) {

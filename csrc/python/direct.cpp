@@ -10,6 +10,7 @@
 #include "ops/group_norm.h"
 #include "ops/l2_normalize.h"
 #include "ops/layer_norm.h"
+#include "ops/log_probs.h"
 #include "ops/softmax.h"
 #include "ops/variance.h"
 #include "python/binding.h"
@@ -82,6 +83,7 @@ OptionalTensor instance_norm(const Tensor& input, const OptionalTensor& weight,
 
 // Like any function here, it is reached only in a plain eager call on tensors that have kernels.
 bool is_plain(const Tensor& /*tensor*/) { return true; }
+bool are_plain_indices(const Indices& /*indices*/) { return true; }
 
 // The dims that have this shape, from `first` on or at the end. None if it does not match.
 std::optional<at::DimVector> dims_of(const Tensor& input, const Sizes& shape,
@@ -181,6 +183,16 @@ Record<std::tuple<Tensor, Tensor>> var_mean(const Tensor& input, const DimList& 
           handle<ops::VarMean<kRoot>>().call(input, dims.or_all(), correction, keepdim)};
 }
 
+Record<ops::LogProbs::Results> log_probs(const Tensor& logits, const std::optional<Indices>& target,
+                                         const DimList& dims, double temperature,
+                                         std::optional<double> softcap, int64_t ignore_index,
+                                         bool entropy, bool total, const OptionalTensor& weight) {
+  return {plain_tuple,
+          handle<ops::LogProbs>().call(
+              logits, target.has_value() ? OptionalTensor(target->values) : std::nullopt,
+              dims.or_all(), temperature, softcap, ignore_index, entropy, total, weight)};
+}
+
 template <class Op>
 auto reduce(const Tensor& input, const DimList& dims, bool keepdim) {
   return handle<Op>().call(input, dims.or_all(), keepdim);
@@ -212,12 +224,14 @@ PyMethodDef methods[] = {
     method<instance_norm>("instance_norm"),
     {"has_saved_tensor_hooks", has_saved_tensor_hooks, METH_NOARGS, nullptr},
     method<is_plain>("is_plain"),
+    method<are_plain_indices>("are_plain_indices"),
     method<layer_norm<true>>("layer_norm"),
     method<layer_norm<false>>("rms_norm"),
     method<add_layer_norm<true>>("add_layer_norm"),
     method<add_layer_norm<false>>("add_rms_norm"),
     method<softmax<false>>("softmax"),
     method<softmax<true>>("log_softmax"),
+    method<log_probs>("log_probs"),
     method<normalize>("normalize"),
     method<var_mean<false>>("var_mean"),
     method<var_mean<true>>("std_mean"),

@@ -253,6 +253,8 @@ unsigned char* shared_memory_of(unsigned rank) {
 
 void await_earlier_launch() { current->may_write = true; }
 
+void fail_check(const char* message) { fail(message); }
+
 void check_may_write() {
   if (!current->may_write) {
     fail("a launch that follows another does not wait for it");

@@ -46,6 +46,9 @@ unsigned char* shared_memory_of(unsigned rank);
 void await_earlier_launch();
 void check_may_write();
 
+// A device-side assertion, which ends the process.
+[[noreturn]] void fail_check(const char* message);
+
 // The running thread's copies to shared memory, which land only when it waits for them.
 struct Copy {
   void* shared;

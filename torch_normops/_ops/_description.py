@@ -22,6 +22,7 @@ class Lines(Enum):
     DIMS = auto()  # along the dims that an argument names
     GROUPS = auto()  # of [N, C, *]: each sample's `num_groups` runs of channels, or its channels
     STREAM = auto()  # not at all: the result is one random stream
+    WHOLE = auto()  # not at all: tensors that share no dims meet in products, or are written to
 
 
 class Role(Enum):
@@ -31,6 +32,7 @@ class Role(Enum):
     PER_LINE = auto()  # the reduced dims are gone, or 1 with `keepdim`. Of groups, [N, num_groups]
     PER_CHANNEL = auto()  # [C], or [N, C] for each sample
     PER_POSITION = auto()  # the reduced dims, or for each sample 1 in all other dims but the first
+    PER_CLASS = auto()  # the reduced dim, and the same for all lines
     SEED = auto()
 
 

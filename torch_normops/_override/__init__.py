@@ -6,7 +6,7 @@ import torch
 
 from torch_normops._fallback import warn_of_missing_cuda
 from torch_normops._library import direct
-from torch_normops._override import normalize, norms
+from torch_normops._override import cross_entropy, normalize, norms
 from torch_normops._scope import End, Scope
 
 
@@ -34,5 +34,6 @@ def _begin() -> End:
 
 @functools.cache
 def _install_switches() -> None:
+    cross_entropy.install_switch()
     normalize.install_switch()
     norms.install_switches()

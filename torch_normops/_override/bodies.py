@@ -5,9 +5,12 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
+from torch_normops._checkpoints import has_saved_tensor_hooks
 from torch_normops._constants import never_compiled_alone
+from torch_normops._library import direct
 
 
 class PythonFunction:
@@ -39,6 +42,19 @@ class PythonFunction:
         place = {"co_filename": stock.co_filename, "co_firstlineno": stock.co_firstlineno}
         public.__code__ = body.__code__.replace(co_names=(name,), co_name=stock.co_name, **place)
         never_compiled_alone(public)
+
+
+def may_save_other_tensors() -> bool:
+    """Whether a drop-in may take this call, though it saves other tensors than PyTorch does.
+
+    Hooks may be a checkpoint's, which matches the tensors of its two passes by position alone,
+    though only one of them may be overridden.
+    """
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and direct.is_overridden()
+        and not (torch.is_grad_enabled() and has_saved_tensor_hooks())
+    )
 
 
 def _is_pytorchs(function: Any) -> bool:

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from torch_normops import functional
-from torch_normops._checkpoints import has_saved_tensor_hooks
 from torch_normops._dims import is_several
 from torch_normops._library import direct
-from torch_normops._override.bodies import PythonFunction
+from torch_normops._override.bodies import PythonFunction, may_save_other_tensors
 
 _LAYER_NORM, _RMS_NORM, _INSTANCE_NORM = map(
     PythonFunction, ("layer_norm", "rms_norm", "instance_norm")
@@ -51,21 +50,21 @@ def _instance_norm_body(
 
 
 def _layer_norm(input: Tensor, shape: Any, weight: Any, bias: Any, eps: Any) -> Tensor:
-    is_ours = _is_overridden() and _suits(input, shape, eps, weight, bias)
+    is_ours = may_save_other_tensors() and _suits(input, shape, eps, weight, bias)
     return (functional.layer_norm if is_ours else _LAYER_NORM.stock)(
         input, shape, weight, bias, eps
     )
 
 
 def _rms_norm(input: Tensor, shape: Any, weight: Any, eps: Any) -> Tensor:
-    is_ours = _is_overridden() and _suits(input, shape, 1.0 if eps is None else eps, weight)
+    is_ours = may_save_other_tensors() and _suits(input, shape, 1.0 if eps is None else eps, weight)
     return (functional.rms_norm if is_ours else _RMS_NORM.stock)(input, shape, weight, eps)
 
 
 def _instance_norm(input: Tensor, *rest: Any) -> Tensor:
     mean, variance, weight, bias, use_input_stats, momentum, eps = rest
     if not (
-        _is_overridden()
+        may_save_other_tensors()
         and direct.is_plain(input)
         and _suits(input, input.shape[1:2], eps, mean, variance, weight, bias)
         and (type(use_input_stats), type(momentum)) == (bool, float)
@@ -74,17 +73,6 @@ def _instance_norm(input: Tensor, *rest: Any) -> Tensor:
     # PyTorch's result is contiguous, and its backward pass has a copy of the weight.
     weight = weight if weight is None else weight.clone()
     return functional.instance_norm(input.contiguous(), mean, variance, weight, *rest[3:])
-
-
-def _is_overridden() -> bool:
-    """The drop-ins save other tensors than PyTorch does. Hooks may be a checkpoint's, which matches
-    those of its two passes by position alone, though only one of them may be overridden.
-    """
-    return (
-        not torch.compiler.is_dynamo_compiling()
-        and direct.is_overridden()
-        and not (torch.is_grad_enabled() and has_saved_tensor_hooks())
-    )
 
 
 def _suits(input: Tensor, shape: Sequence[int], eps: object, *others: Any) -> bool:

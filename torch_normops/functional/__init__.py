@@ -19,10 +19,13 @@ from torch_normops.functional._group_norm import group_norm
 from torch_normops.functional._instance_norm import instance_norm
 from torch_normops.functional._l2_normalize import normalize
 from torch_normops.functional._layer_norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from torch_normops.functional._linear import linear_cross_entropy, linear_log_probs
+from torch_normops.functional._log_probs import LogProbs, cross_entropy, log_probs, logsumexp
 from torch_normops.functional._softmax import log_softmax, softmax
 from torch_normops.functional._variance import std, var, var_mean
 
 __all__ = [
+    "LogProbs",
     "MinMax",
     "add_layer_norm",
     "add_rms_norm",
@@ -31,10 +34,15 @@ __all__ = [
     "aminmax",
     "argmax",
     "argmin",
+    "cross_entropy",
     "group_norm",
     "instance_norm",
     "layer_norm",
+    "linear_cross_entropy",
+    "linear_log_probs",
+    "log_probs",
     "log_softmax",
+    "logsumexp",
     "max",
     "min",
     "minmax",

@@ -18,6 +18,11 @@
 //   slice.constant(value), slice.length()
 //   slice.front()                            at least the first quarter of each strand
 //
+// A loop may also be given values that belong to the positions along a strand. A pass that clears
+// `kFolds` has only `write(slice)`, and gets what it needs of a line from the operands:
+//
+//   slice.per_line(function)                 gives each strand function(lines)
+//
 // A pass that sets `kKeeps` can spare `write` an expensive step:
 //
 //   slice.keep_and_sum(formula, given)       keeps formula(element, given), and sums it
@@ -42,6 +47,7 @@ struct StartFrom {};
 struct Pass {
   struct Factors {};
 
+  static constexpr bool kFolds = true;
   static constexpr bool kWrites = true;
   static constexpr bool kReadsGrad = false;
   static constexpr bool kKeeps = false;

@@ -12,9 +12,7 @@ struct ExpSum {
   V maximum, rest;
 
   NORMOPS_INLINE V sum() const { return rest + splat<V>(1); }
-  NORMOPS_INLINE V log_sum() const {
-    return logarithm(log_argument(sum())) + rest * V{};  // keeps NaN
-  }
+  NORMOPS_INLINE V log_sum() const { return log_one_plus(rest); }
 };
 
 // What to subtract before exp. Part of a row may be all -inf, and must add 0 rather than NaN.

@@ -27,6 +27,22 @@ struct ByPosition {
   }
 };
 
+// The steps themselves, counted from a tile's first.
+template <class V>
+struct Steps {
+  static constexpr bool kVariesAlongRows = true;
+
+  NORMOPS_INLINE auto along_row(int64_t /*strand*/) const {
+    return [](Place place) NORMOPS_BODY {
+      return __builtin_convertvector(lane_numbers<V>(), V) + splat<V>(place.offset);
+    };
+  }
+
+  NORMOPS_INLINE auto across_columns(int64_t /*first*/, int64_t step) const {
+    return [own = splat<V>(step)](Place /*place*/) NORMOPS_BODY { return own; };
+  }
+};
+
 // An operand plus an offset, in the compute type. It is copied only if it is not that already.
 template <class V>
 class PositionValues {

@@ -29,9 +29,15 @@ __attribute__((noinline)) void finish_lines(const Op& op, Table states, int64_t 
 }
 
 template <class Source, class Grad, class Result, class Op>
-__attribute__((noinline)) void write_as(const Op& op, const Tile& tile, Table factors, Room& room) {
-  const auto by_line = Entries<VectorFor<Source>, typename Op::Factors>::of(factors);
-  op.write(Slice<Source, Grad, Result>(tile, room), for_strands(by_line, tile.shape, room));
+__attribute__((noinline)) void write_as(const Op& op, const Tile& tile,
+                                        [[maybe_unused]] Table factors, Room& room) {
+  const Slice<Source, Grad, Result> slice(tile, room);
+  if constexpr (Op::kFolds) {
+    const auto by_line = Entries<VectorFor<Source>, typename Op::Factors>::of(factors);
+    op.write(slice, for_strands(by_line, tile.shape, room));
+  } else {
+    op.write(slice);
+  }
 }
 
 // Grad and Result are Absent if the pass has none.
@@ -45,17 +51,24 @@ class StagesOf final : public Stages {
 
   explicit StagesOf(const Op& op) : op_(op) {}
 
-  Table fold(const Tile& tile, Room& room) const override {
-    return tile.is_widened ? fold_as<S, Wide<Grad>>(op_, tile, room)
-                           : fold_as<Source, Grad>(op_, tile, room);
+  Table fold([[maybe_unused]] const Tile& tile, [[maybe_unused]] Room& room) const override {
+    if constexpr (Op::kFolds) {
+      return tile.is_widened ? fold_as<S, Wide<Grad>>(op_, tile, room)
+                             : fold_as<Source, Grad>(op_, tile, room);
+    } else {
+      return {};
+    }
   }
 
   void merge(Table states, int64_t sets, int64_t lines) const override {
     merge_sets(Entries<V, State>::of(states), sets, lines);
   }
 
-  void finish(Table states, int64_t first_line, int64_t count, Table factors) const override {
-    finish_lines<V>(op_, states, first_line, count, factors);
+  void finish([[maybe_unused]] Table states, [[maybe_unused]] int64_t first_line,
+              [[maybe_unused]] int64_t count, [[maybe_unused]] Table factors) const override {
+    if constexpr (Op::kFolds) {
+      finish_lines<V>(op_, states, first_line, count, factors);
+    }
   }
 
   void write([[maybe_unused]] const Tile& tile, [[maybe_unused]] Table factors,
@@ -91,6 +104,7 @@ Needs completed(Needs needs, const Problem& problem) {
   needs.value_bytes = sizeof(Compute<Source>);
   needs.state_fields = kFieldCount<typename Op::State>;
   needs.factor_fields = kFieldCount<typename Op::Factors>;
+  needs.folds = needs.folds && Op::kFolds;
   needs.writes = problem.result || needs.sum_count() > 0;
   needs.keeps = needs.keeps || Op::kKeeps;
   return needs;

@@ -86,12 +86,6 @@ class Slice {
     write_tile<Inputs<S, Absent>, Result>(tile, formula, factors);
   }
 
-  // The rest is for the CPU's own passes.
-
-  const Tile& tile() const { return tile_; }
-  Room& room() const { return room_; }
-
-  // Each strand gets what function(Lines) gives for its line.
   template <class Function>
   auto per_line(const Function& function) const {
     const auto by_line = Each<decltype(function(Lines<V>{}))>::made_in(room_);
@@ -100,6 +94,11 @@ class Slice {
                                     NORMOPS_BODY { by_line.set(i, function(lines)); });
     return for_strands(by_line, tile_.shape, room_);
   }
+
+  // The rest is for the CPU's own passes.
+
+  const Tile& tile() const { return tile_; }
+  Room& room() const { return room_; }
 
   Each<V> per_channel(Input<Role::PerChannel> operand, S if_absent, int64_t channels) const {
     const auto values = Each<V>::made_in(room_);

@@ -203,7 +203,11 @@ struct ColumnKernel {
       slice.rows = exists ? rows : 0;
       slice.leads = exists && slice.member == 0;
       slice.top = copy.top + line + width.quotient(line) * (rows - 1) * columns;
-      run_phase(slice, tile, chunk);
+      if constexpr (Op::kFolds) {
+        run_phase(slice, tile, chunk);
+      } else {
+        op.write(slice, tile, op.recall(slice.line));
+      }
     }
 
     if constexpr (Op::kWrites) {

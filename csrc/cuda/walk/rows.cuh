@@ -60,10 +60,10 @@ struct RowKernel {
     }
 
     State state{};
-    if (folds(phase)) {
-      state = op.fold(slice, held);
-    } else {
+    if (!folds(phase)) {
       await_earlier_launch();
+    } else if constexpr (Op::kFolds) {
+      state = op.fold(slice, held);
     }
     if (phase == Phase::Fold) {
       if (const Seat own = seat(); own.leads()) {

@@ -6,6 +6,22 @@
 
 namespace normops::cuda {
 
+// Values for the positions along a slice, which are value_at(row). A row may lie outside it.
+template <class ValueAt>
+struct ByPosition {
+  ValueAt value_at;
+};
+
+template <class Given>
+NORMOPS_KERNEL_CODE const Given& at_row(const Given& given, int /*row*/) {
+  return given;
+}
+
+template <class ValueAt>
+NORMOPS_KERNEL_CODE auto at_row(const ByPosition<ValueAt>& given, int row) {
+  return given.value_at(row);
+}
+
 // The slice of core/passes/pass.h. A thread has one strand, so what it gives are plain values.
 template <class Slice, class Io, bool kReadsGrad = false, bool kKeeps = false>
 struct ThreadSlice {
@@ -27,8 +43,9 @@ struct ThreadSlice {
   template <class State, class Absorb, class... Given>
   NORMOPS_KERNEL_CODE State reduce(StartFrom<State> /*none*/, const Absorb& absorb,
                                    Given... given) const {
-    return slice.reduce(State::none(),
-                        [&](State state, auto at) { return absorb(state, element(at), given...); });
+    return slice.reduce(State::none(), [&](State state, auto at) {
+      return absorb(state, element(at), at_row(given, at.row)...);
+    });
   }
 
   template <class... Args>
@@ -47,9 +64,9 @@ struct ThreadSlice {
     });
   }
 
-  template <class Formula, class Given>
-  NORMOPS_KERNEL_CODE void write(const Formula& formula, Given given) const {
-    io.write_steps(slice, [&](auto at) { return formula(element(at), given); });
+  template <class Formula, class... Given>
+  NORMOPS_KERNEL_CODE void write(const Formula& formula, Given... given) const {
+    io.write_steps(slice, [&](auto at) { return formula(element(at), at_row(given, at.row)...); });
   }
 
   template <class Function, class... Values>
@@ -128,6 +145,36 @@ struct SharedPass : Op {
       Op::emit(state, Line<T>{slice.line});
     }
     Op::write(own, finish(state, slice.line));
+  }
+};
+
+// The same for a pass that does not fold, whose one launch is an `apply`.
+template <class Op, class T>
+struct MapPass : Op {
+  static constexpr bool kRunsWhole = false;
+  static constexpr int kMostThreads = kBlockThreads;
+  using State = typename Op::State;
+
+  template <class Slice, class Io>
+  struct LineSlice : ThreadSlice<Slice, Io> {
+    int64_t line;
+
+    template <class Function>
+    NORMOPS_KERNEL_CODE auto per_line(const Function& function) const {
+      return function(Line<T>{line});
+    }
+  };
+
+  Divisor span;
+
+  template <class Slice>
+  NORMOPS_KERNEL_CODE void prefetch(const Slice& /*slice*/) const {}
+
+  NORMOPS_KERNEL_CODE int64_t recall(int64_t strand) const { return span.quotient(strand); }
+
+  template <class Slice, class Io>
+  NORMOPS_KERNEL_CODE void write(const Slice& slice, const Io& io, int64_t line) const {
+    Op::write(LineSlice<Slice, Io>{{slice, io}, line});
   }
 };
 

@@ -101,13 +101,18 @@ void with_walk(const Geometry& geometry, const Io& io, const Body& body) {
 // Runs one of core/passes/.
 template <class Source, class Result, class Op>
 void run_pass(const Problem& problem, const Op& op) {
-  using Factors = typename Op::Factors;
-  const auto run = [&](const auto& walk) {
-    walk.template run_with_table<Factors>([&](Factors* by_line) {
-      return SharedPass<Op, Source>{op, by_line, Divisor(problem.geometry.span)};
+  const Buffers<Source, Result> buffers(problem);
+  const Divisor span(problem.geometry.span);
+  if constexpr (Op::kFolds) {
+    using Factors = typename Op::Factors;
+    with_walk<SharedPass<Op, Source>>(problem.geometry, buffers, [&](const auto& walk) {
+      walk.template run_with_table<Factors>(
+          [&](Factors* by_line) { return SharedPass<Op, Source>{op, by_line, span}; });
     });
-  };
-  with_walk<SharedPass<Op, Source>>(problem.geometry, Buffers<Source, Result>(problem), run);
+  } else {
+    with_walk<MapPass<Op, Source>>(problem.geometry, buffers,
+                                   [&](const auto& walk) { walk.apply({op, span}, Turn::First); });
+  }
 }
 
 }  // namespace normops::cuda

@@ -8,6 +8,10 @@
 #include "scheduler.h"
 
 #define NORMOPS_UNROLL
+#define NORMOPS_DEVICE_CHECK(condition, message) \
+  if (!(condition)) {                            \
+    emulator::fail_check(message);               \
+  }
 
 // Static shared memory would escape the launch's limit, the poison and the bounds checks.
 #undef __shared__

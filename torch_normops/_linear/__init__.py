@@ -1,0 +1,1 @@
+"""Log-probabilities of a linear layer's output, which is only ever built a chunk at a time."""
