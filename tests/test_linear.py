@@ -76,6 +76,17 @@ def test_log_probs_of_the_same_logits(dtype, chunks_of, device):
         assert error_of(a, b) < {2: 2 * torch.finfo(dtype).eps, 4: 1e-5, 8: 1e-12}[dtype.itemsize]
 
 
+def test_16_bit_gradients_with_every_option(chunks_of, device):
+    chunks_of(8)
+    factors, target = operands(classes=7, dtype=torch.float16)
+    options = {"label_smoothing": 0.3, "temperature": 0.7, "softcap": 2.0, "ignore_index": 2}
+    target, weight = target.clamp_min(0), torch.rand(7).double()
+    wide = [t.detach().double().requires_grad_() for t in factors]
+    found = torch.autograd.grad(ours(factors, target, weight=weight, **options), factors)
+    exact = torch.autograd.grad(plain(wide, target, weight=weight, **options), wide)
+    assert max(map(error_of, found, exact)) < 2**-9
+
+
 def error_of(found, exact):
     return ((found.double() - exact).norm() / exact.double().norm()).item()
 
@@ -94,8 +105,7 @@ def test_16_bit_gradients_are_as_good_as_unchunked_ones(dtype, positions, rows, 
     whole = F.cross_entropy(F.linear(*factors).float(), target)
     unchunked = torch.autograd.grad(whole * scale, factors)
     for a, b, wanted in zip(found, unchunked, exact, strict=True):
-        # Each product of a chunk is rounded, which is one rounding more of three or four.
-        assert error_of(a, wanted) < 1.3 * error_of(b, wanted)
+        assert error_of(a, wanted) < 1.05 * error_of(b, wanted)
 
 
 def test_float16_products_of_large_factors_do_not_overflow():

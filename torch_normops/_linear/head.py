@@ -110,7 +110,7 @@ class Head:
         room = max(SCRATCH_BYTES - low_bytes, int(low_bytes * _LEAST_SHARE))
         classes, width = self.linear_weight.shape
         # A chunk of the input, and its gradient in several forms, count too.
-        rows = max(room // max(classes * self.input.element_size(), 32 * width, 1), 1)
+        rows = max(room // max(classes * self.input.element_size(), 48 * width, 1), 1)
         return rows // 32 * 32 or rows  # whole tiles for the products
 
     def _chunks(self, size: int) -> Iterator[Chunk]:
@@ -154,6 +154,8 @@ class Head:
     ) -> None:
         """By blocks of classes, so that the logits' gradient is never as large as they are."""
         to_input = torch.zeros_like(chunk.input, dtype=self.wide)
+        if logits.element_size() == 2 and logits.size(1) > 0:
+            self._move_targets_out(gradients, to_input, chunk, logits, lines, grads)
         step = block_rows(logits, max(chunk.input.shape))
         for first in range(0, logits.size(1), step):
             block = slice(first, first + step)
@@ -177,7 +179,43 @@ class Head:
             if gradients.bias is not None:
                 gradients.bias[block] += grad.sum(0, dtype=self.wide)
         if gradients.input is not None:
-            gradients.input.put(chunk.rows, to_input)
+            gradients.input.add(chunk.rows, to_input)
+
+    def _move_targets_out(
+        self,
+        gradients: Gradients,
+        to_input: Tensor,
+        chunk: Chunk,
+        logits: Tensor,
+        lines: LineResults,
+        grads: Sequence[Any],
+    ) -> None:
+        """Adds each target's term, the largest of its line, in float32, and masks its logit.
+
+        Left in the products, it would be rounded twice before the gradient itself is.
+        """
+        own = chunk.target - self.first_class
+        classes = own.clamp(0, logits.size(1) - 1)
+        is_here = ((classes == own) & (chunk.target != self.ignore_index)).unsqueeze(1)
+        picked = logits.gather(1, classes.unsqueeze(1))
+        logits.scatter_(1, classes.unsqueeze(1), picked.masked_fill(is_here, -math.inf))
+        of_total = grads[3]
+        if of_total is not None and self.weight is not None:
+            of_total = of_total * self.weight[classes].float()
+        grad = ops._log_probs_backward.default(
+            *grads[:3],
+            of_total,
+            torch.where(is_here, picked.float(), -math.inf),
+            torch.zeros_like(own),
+            [1],
+            *(self.temperature, self.softcap, -1, None),
+            *(lines.entropy, lines.maximum, lines.log_sum),
+        )
+        to_input += grad * self.linear_weight[classes]
+        if gradients.weight is not None:
+            gradients.weight.add(classes, _sums_by_class(grad * chunk.input, classes))
+        if gradients.bias is not None:
+            gradients.bias[classes] += _sums_by_class(grad, classes).squeeze(1)
 
     def _with_total_in_logsumexp(self, grads: Sequence[Any]) -> list[Any]:
         log_prob, logsumexp, entropy, total = grads
@@ -205,3 +243,9 @@ class Head:
                 largest = largest.maximum((bounds[chunk.rows] @ chunk.input.abs().float()).max())
         unit = (largest / 2**15).log2().ceil().clamp(-100, 100).exp2()
         return torch.where(largest.isfinite(), unit, 1)
+
+
+def _sums_by_class(rows: Tensor, classes: Tensor) -> Tensor:
+    """For each row, the sum of all with its class. No other scatter has one order on any device."""
+    slots = torch.searchsorted(classes.sort().values, classes)
+    return torch.ops.aten.embedding_dense_backward(rows, slots, len(slots), -1, False)[slots]

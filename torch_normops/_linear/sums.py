@@ -38,13 +38,15 @@ class Sums(NamedTuple):
         else:
             ops._accumulate_.default(self.high[rows], self.low[rows], left @ right)
 
-    def put(self, rows: slice | Tensor, values: Tensor) -> None:
+    def add(self, rows: slice | Tensor, values: Tensor) -> None:
+        """A row that is named twice must be given the same values, and gets them once."""
         if self.low is None:
-            self.high[rows] = values
+            self.high[rows] += values
         else:
-            part = Sums.zeros_for(self.high[rows])
+            part = self.high[rows], self.low[rows]
             ops._accumulate_.default(*part, values)
-            self.high[rows], self.low[rows] = part  # type: ignore[assignment]
+            if isinstance(rows, Tensor):
+                self.high[rows], self.low[rows] = part
 
     def times(self, factor: Tensor, dtype: torch.dtype, overwrites: bool) -> Tensor:
         """The result, which is rounded once. It may take the place of the sums if allowed to."""
