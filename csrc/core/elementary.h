@@ -98,24 +98,25 @@ NORMOPS_INLINE float rough_exp_nonpositive(float x) {
   return root * root;
 }
 
-// 2^t within 3 ulp, for a float32 vector that the CPU can scale. Exactly 1 at 0.
+// 2^(t - floor(t)) within 3 ulp, for a float32 vector that the CPU can scale. Exactly 1 at 0.
 template <class V>
-NORMOPS_INLINE V native_exp2(V t) {
-  const V series = polynomial(Lanes<V>::fraction(t), 1, 0.693151312, 0.240164445, 0.0557999274,
-                              0.00901701364, 0.00186713717);
-  return Lanes<V>::scale(series, t);
+NORMOPS_INLINE V exp2_of_fraction(V t) {
+  return polynomial(Lanes<V>::fraction(t), 1, 0.693151312, 0.240164445, 0.0557999274, 0.00901701364,
+                    0.00186713717);
 }
 
-// e^x for x <= 0, as a term of a sum that also holds 1. That lets it skip underflow, and be off by
-// a further 1e-7 |x| of itself, which saves an instruction. Exactly 1 at 0; keeps NaN.
+// e^(x factor) for x <= 0, as a term of a sum that also holds 1. That lets it be 0 below the normal
+// numbers, and be off by a further 1e-7 |x factor| of itself, which saves instructions. Exactly 1
+// at 0; keeps NaN.
 template <class V>
-NORMOPS_INLINE V exp_term(V x) {
+NORMOPS_INLINE V exp_term(V x, V factor = splat<V>(1)) {
   if constexpr (std::is_same_v<V, float>) {
-    return rough_exp2(x * 1.4426950408889634F);
+    return rough_exp2(x * (factor * 1.4426950408889634F));
   } else if constexpr (kIsFloat32<V> && Lanes<V>::kNativeScale) {
-    return native_exp2(larger(splat<V>(-126), x * splat<V>(1.4426950408889634)));
+    const V t = x * (factor * splat<V>(1.4426950408889634));
+    return Lanes<V>::scale_unless_below(exp2_of_fraction(t), t, t, splat<V>(-126));
   } else {
-    return exp_nonpositive(x);
+    return exp_nonpositive(x * factor);
   }
 }
 
@@ -125,7 +126,7 @@ NORMOPS_INLINE V one_plus_exp2(V t) {
   if constexpr (std::is_same_v<V, float>) {
     return rough_exp2(t) + 1;
   } else if constexpr (Lanes<V>::kNativeScale) {
-    return native_exp2(t) + 1;
+    return Lanes<V>::scale(exp2_of_fraction(t), t) + 1;
   } else {
     const V bounded = smaller(splat<V>(128), larger(splat<V>(-125), t));  // 2^128 encodes as inf
     const V rounder = exponent_rounder<V, Format<V>::kBias>();

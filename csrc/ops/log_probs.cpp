@@ -17,7 +17,8 @@ void check_targets(const Checks& check, const Tensor& targets, int64_t classes, 
   const int64_t* first = targets.const_data_ptr<int64_t>();
   const int64_t* end = first + targets.numel();
   const int64_t* wrong = std::find_if(first, end, [=](int64_t target) {
-    return static_cast<uint64_t>(target) >= static_cast<uint64_t>(classes) && target != ignored;
+    // One branch, which is never taken, wherever the ignored targets lie.
+    return static_cast<uint64_t>(target == ignored ? 0 : target) >= static_cast<uint64_t>(classes);
   });
   TORCH_CHECK_INDEX(wrong == end, check.prefix(), "each target must be in [0, ", classes,
                     ") or be ignore_index, ", ignored, ", but got ", *wrong);

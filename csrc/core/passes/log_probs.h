@@ -26,33 +26,31 @@ NORMOPS_INLINE S step_of(int64_t target, int64_t first_class) {
   return static_cast<S>(static_cast<int64_t>(static_cast<uint64_t>(target) - first_class));
 }
 
-// Off by 1e-7 |gap| of itself on a GPU, which is what rounding the gap does in any case.
-template <class V>
-NORMOPS_INLINE V power_of_gap(V gap) {
-  return Softmax<V, std::is_same_v<V, float>>::power_of(gap);
-}
-
+// Of gaps that are each some `distance` times one factor.
 template <class V>
 struct GapSums {
   V maxima;  // their number. Their terms would swamp the others, and are NaN if they are infinite.
-  V others, surprise;
+  V others;
+  V distances;  // each times its term
 
   static NORMOPS_INLINE GapSums none() { return {-V{}, -V{}, -V{}}; }
 
-  NORMOPS_INLINE GapSums with(V x, V peak, V gap) const {
-    const V power = power_of_gap(gap);
-    return {add_unless(x != peak, maxima, splat<V>(1)), add_unless(x == peak, others, power),
-            multiply_add(power, -finite_gap(gap), surprise)};
+  template <bool kHasEntropy>
+  NORMOPS_INLINE GapSums with(V x, V peak, V distance, V factor) const {
+    const V term = exp_term(distance, factor);
+    const V finite = larger(splat<V>(-1e30), distance);  // or its term's 0 would give NaN
+    return {add_unless(x != peak, maxima, splat<V>(1)), add_unless(x == peak, others, term),
+            kHasEntropy ? multiply_add(term, finite, distances) : distances};
   }
 
-  NORMOPS_INLINE LogitSums<V> state(V peak, V rate) const {
-    return {{peak, (maxima - 1) + others}, surprise, rate};
+  NORMOPS_INLINE LogitSums<V> state(V peak, V rate, V factor) const {
+    return {{peak, (maxima - 1) + others}, -distances * factor, rate};
   }
 };
 
 template <class V>
 NORMOPS_INLINE GapSums<V> merge(GapSums<V> a, GapSums<V> b) {
-  return {a.maxima + b.maxima, a.others + b.others, a.surprise + b.surprise};
+  return {a.maxima + b.maxima, a.others + b.others, a.distances + b.distances};
 }
 
 // Numbers rather than vectors, which a pass would have to be aligned for.
@@ -88,14 +86,11 @@ struct LogProbs : Pass {
       return fold_general(slice, peaks);
     } else {
       const V rate = splat<V>(scale.rate);
-      const auto absorb = [rate](GapSums<V> sums, Element<V> element, V peak) NORMOPS_BODY {
-        return sums.with(element.x, peak, LinearGaps<V>{peak / 2, rate + rate}.of(element.x));
-      };
+      const auto shifts = shifts_of(slice, peaks);
       const auto summarize = [&](Peak<V> peak, GapSums<V> sums)
-                                 NORMOPS_BODY { return sums.state(peak.value, rate); };
-      return slice.each(
-          summarize, peaks,
-          slice.reduce_costly(StartFrom<GapSums<V>>{}, absorb, shifts_of(slice, peaks)));
+                                 NORMOPS_BODY { return sums.state(peak.value, rate, rate + rate); };
+      return slice.each(summarize, peaks,
+                        results.entropy ? sum_gaps<true>(slice, shifts) : sum_gaps<false>(slice, shifts));
     }
   }
 
@@ -127,6 +122,15 @@ struct LogProbs : Pass {
     return slice.each([](Peak<V> peak) NORMOPS_BODY { return finite_shift(peak.value); }, peaks);
   }
 
+  template <bool kHasEntropy, class Slice, class Shifts>
+  NORMOPS_KERNEL_CODE auto sum_gaps(const Slice& slice, const Shifts& shifts) const {
+    const auto absorb = [rate = scale.rate](GapSums<V> sums, Element<V> element, V peak) NORMOPS_BODY {
+      const LinearGaps<V> gaps{peak / 2, splat<V>(2 * rate)};
+      return sums.template with<kHasEntropy>(element.x, peak, gaps.half_difference(element.x), gaps.twice_rate);
+    };
+    return slice.reduce_costly(StartFrom<GapSums<V>>{}, absorb, shifts);
+  }
+
   // A loop for each state keeps a GPU thread's within its registers. The slice is in cache by now.
   template <class Slice, class Peaks>
   NORMOPS_KERNEL_CODE auto fold_general(const Slice& slice, const Peaks& peaks) const {
@@ -136,7 +140,7 @@ struct LogProbs : Pass {
         peaks);
     const auto absorb = [is_capped](GapSums<V> sums, Element<V> element, V peak,
                                     LineGaps<V> line) NORMOPS_BODY {
-      return sums.with(element.x, peak, line.of(element.x, is_capped).value);
+      return sums.template with<true>(element.x, peak, line.of(element.x, is_capped).value, splat<V>(1));
     };
     const auto weigh = [is_capped](SumPair<V> sums, Element<V> element, LineGaps<V> line,
                                    V weight) NORMOPS_BODY {
@@ -145,7 +149,7 @@ struct LogProbs : Pass {
     };
     const auto summarize = [&](Peak<V> peak, GapSums<V> sums, SumPair<V> totals) NORMOPS_BODY {
       const LogitScale<V> own = scale.spread();
-      return State{sums.state(peak.value, own.rate), own.cap, totals.first, totals.second};
+      return State{sums.state(peak.value, own.rate, splat<V>(1)), own.cap, totals.first, totals.second};
     };
     const auto sums =
         slice.reduce_costly(StartFrom<GapSums<V>>{}, absorb, shifts_of(slice, peaks), gaps);
@@ -209,7 +213,7 @@ struct LogProbsBackward : Pass {
 
     NORMOPS_INLINE V gradient(V gap, V step) const {
       const V log_p = gap - log_sum;
-      const V dense = power_of_gap(log_p) * multiply_add(finite_gap(log_p), of_log, of_power);
+      const V dense = exp_term(log_p) * multiply_add(finite_gap(log_p), of_log, of_power);
       return add_unless(step != target.value, dense, of_target);
     }
 
