@@ -26,11 +26,11 @@ def is_overridden():
 
 
 def randomized(model):
-    """GroupNorm starts with weight 1 and bias 0, which would hide a mistake in either."""
+    """A norm starts with weight 1 and bias 0, which would hide a mistake in either."""
     for module in model.modules():
-        if isinstance(module, torch.nn.GroupNorm) and module.affine:
-            torch.nn.init.normal_(module.weight, 1.0, 0.3)
-            torch.nn.init.normal_(module.bias, 0.0, 0.3)
+        if "norm" in type(module).__name__.lower() or isinstance(module, torch.nn.GroupNorm):
+            for name, parameter in module.named_parameters(recurse=False):
+                torch.nn.init.normal_(parameter, 0.0 if name == "bias" else 1.0, 0.3)
     return model
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 import torch.nn.functional as F
+from foreign_norms import PlainRMSNorm
 from support import wave
 from switching import calls, ours, randomized
 from torch import nn
@@ -56,6 +57,20 @@ class Attending(nn.Module):
         keys = F.normalize(self.projection(tokens), dim=-1)
         mixed = self.softmax(4 * keys @ tokens.mT) @ tokens
         return mixed.log_softmax(1) * tokens.amax(1, keepdim=True)
+
+
+class Probed(nn.Module):
+    """A norm of another library, and PyTorch's other norms, each fused by this very forward."""
+
+    def __init__(self):
+        super().__init__()
+        self.projection = nn.Conv2d(4, 4, 1)
+        self.norms = nn.Sequential(nn.InstanceNorm2d(4), nn.LeakyReLU(), nn.LayerNorm(5))
+        self.norm = PlainRMSNorm(5)
+        self.activation = nn.SiLU()
+
+    def forward(self, x):
+        return self.activation(self.norm(self.norms(self.projection(x))))
 
 
 @dataclass
@@ -171,9 +186,14 @@ def distance(results, exact):
 
 
 @pytest.mark.fallback
-@pytest.mark.parametrize("way", ["patch", "override"])
 @pytest.mark.parametrize("tools", PAIRS, ids=lambda pair: "+".join(t.__name__ for t in pair))
-@pytest.mark.parametrize("make_model", [Convolutional, Residual, Attending])
+@pytest.mark.parametrize(
+    ("make_model", "way"),
+    [
+        *itertools.product([Convolutional, Residual, Attending], ["patch", "override"]),
+        (Probed, "patch"),
+    ],
+)
 def test_outputs_and_gradients_are_stocks(make_model, tools, way):
     dtype = torch.float32 if autocast in tools else torch.float64
     expected = stock_step(make_model, tools, dtype)

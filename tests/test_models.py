@@ -22,9 +22,9 @@ SOFTMAX = {"softmax", "_softmax_backward"}
 LAYER_NORM = {"layer_norm", "_layer_norm_backward"}
 KERNELS = {
     "vae": GROUP_NORM,
-    "unet": GROUP_NORM,
+    "unet": GROUP_NORM | LAYER_NORM,
     "segformer": SOFTMAX | LAYER_NORM,
-    "wav2vec2": GROUP_NORM,
+    "wav2vec2": GROUP_NORM | LAYER_NORM,
     "minilm": SOFTMAX | LAYER_NORM | {"l2_normalize", "_l2_normalize_backward"},
 }
 STOCK_KERNELS = {"aten::native_group_norm", "aten::linalg_vector_norm"}
@@ -184,7 +184,7 @@ def test_the_unconditional_unet(diffusers):
 
 
 @pytest.mark.parametrize("change", ["subclass", "new version", "wrapped"])
-def test_an_unknown_block_gets_the_unfused_swap(change, diffusers, monkeypatch):
+def test_a_changed_block_gets_the_unfused_swap(change, diffusers, monkeypatch):
     cls = diffusers.models.resnet.ResnetBlock2D
 
     def forward(self, x, temb):
@@ -196,7 +196,9 @@ def test_an_unknown_block_gets_the_unfused_swap(change, diffusers, monkeypatch):
         disguise = functools.wraps(cls.forward) if change == "wrapped" else lambda f: f
         monkeypatch.setattr(cls, "forward", disguise(forward))
     report = assert_patch_changes_nothing(resnet(cls), *resnet_inputs())
-    reason = f"its parent has an unknown forward, that of {cls.__name__}"
+    reason = "no known activation follows it"
+    if change == "wrapped":
+        reason = "its parent has an unknown forward, that of ResnetBlock2D"
     assert report.unfused == {"norm1": reason, "norm2": reason}
 
 

@@ -1,6 +1,7 @@
 """`patch` and `unpatch` on models of torch.nn alone."""
 
 import copy
+import dataclasses
 import functools
 import inspect
 import io
@@ -61,17 +62,27 @@ def test_report_says_what_happened_and_why():
             return 2 * super().forward(input)
 
     model = small_network().extend([nn.Softmax(1), Doubled(1), torch_normops.nn.Softmax(1)])
+    model.append(nn.Softmax(2))
     assert str(patch(model)) == (
-        "5 switched (2 fused), 2 skipped\n"
-        "  1    fused with silu\n"
-        "  3.1  fused with gelu\n"
-        "  4    switched, not fused: no known activation follows it\n"
-        "  5    switched\n"
-        "  6    switched\n"
-        "  7    skipped: it has an unknown forward, that of Doubled\n"
-        "  8    skipped: it is a torch_normops.nn module already"
+        "6 switched (2 fused), 2 skipped\n"
+        "    1 Doubled     skipped: it has an unknown forward, that of Doubled (7)\n"
+        "    1 Softmax     skipped: it is a torch_normops.nn module already (8)\n"
+        "    2 Softmax     switched (6, ...)\n"
+        "    1 GroupNorm   fused with silu (1)\n"
+        "    1 GroupNorm   fused with gelu (3.1)\n"
+        "    1 GroupNorm   switched, not fused: no known activation follows it (4)\n"
+        "    1 LogSoftmax  switched (5)"
     )
     assert type(model[7]) is Doubled
+
+
+def test_report_fits_a_screen_and_keeps_what_was_left_and_its_advice():
+    norms = [type(f"Norm{i}", (nn.LayerNorm,), {})(3) for i in range(30) for _ in range(2)]
+    report = patch(nn.Sequential(*norms, nn.BatchNorm1d(3)))
+    lines = str(dataclasses.replace(report, advice=("Try this.",))).splitlines()
+    assert len(lines) == 23
+    assert lines[1] == "    1 BatchNorm1d  skipped: there is no kernel for it (60)"
+    assert lines[-2:] == ["   22 more, in the report's fields", "Try this."]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +91,9 @@ def test_report_says_what_happened_and_why():
         (nn.SiLU(inplace=True), "silu"),
         (nn.GELU(), "gelu"),
         (nn.GELU("tanh"), "gelu_tanh"),
-        (nn.ReLU(), None),
+        (nn.ReLU(), "relu"),
+        (nn.LeakyReLU(0.3, inplace=True), "leaky_relu"),
+        (nn.Mish(), None),
         (type("Shifted", (nn.SiLU,), {"forward": lambda self, x: x + 1})(), None),
     ],
 )
@@ -348,5 +361,5 @@ def test_each_class_has_its_own_allowance_of_recompilations():
 
 @pytest.mark.parametrize("function", [patch, unpatch])
 def test_only_modules_are_taken(function):
-    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, but got list"):
+    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, .* but got list"):
         function([pair()])

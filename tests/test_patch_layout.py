@@ -72,7 +72,7 @@ def fake_cuda(monkeypatch):
 
 
 def on_cuda(tensor):
-    return torch.empty_strided(tensor.shape, tensor.stride(), device="cuda")
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cuda")
 
 
 @pytest.mark.parametrize("tail", TAILS)

@@ -1,11 +1,12 @@
-"""A patched model in diffusers' pipelines, and under the offloading of accelerate and diffusers."""
+"""Patched models of diffusers, transformers and MONAI, also in pipelines and under offloading."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
-from support import channels_last
-from switching import calls, ours, randomized
+from support import channels_last, wave
+from switching import calls, is_patched, ours, randomized
 from test_patch_layout import KernelInputs
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -39,7 +40,7 @@ def infer(unet):
         return unet(latent.double(), 3, text.double()).sample
 
 
-def test_a_pipeline_hands_a_patched_model_on(unet):
+def test_a_pipeline_is_patched_and_hands_its_models_on(unet):
     import diffusers
 
     absent = ("text_encoder", "tokenizer", "safety_checker", "feature_extractor")
@@ -50,8 +51,13 @@ def test_a_pipeline_hands_a_patched_model_on(unet):
         requires_safety_checker=False,
         **dict.fromkeys(absent),
     )
-    assert patch(pipeline.unet).fused
+    report = patch(pipeline)
+    assert {"unet.conv_norm_out", "vae.decoder.conv_norm_out"} <= report.fused.keys()
+    assert len(str(report).splitlines()) == 4
     assert diffusers.StableDiffusionImg2ImgPipeline.from_pipe(pipeline).unet is unet
+    unpatch(pipeline)
+    assert not is_patched(unet)
+    assert not is_patched(pipeline.vae)
 
 
 def offload_each_layer(model):
@@ -103,6 +109,7 @@ def test_offloading_in_any_order_keeps_every_fusion(kind, steps, unet):
         expected = infer(unet)
     report = patch(copy.deepcopy(unet))
     assert len(report.fused) == 17
+    assert len(report.switched) == 21 + 12
     for step in steps:
         if step == "patch":
             assert patch(unet) == report
@@ -112,7 +119,7 @@ def test_offloading_in_any_order_keeps_every_fusion(kind, steps, unet):
             remove()
     with calls() as after:
         assert_close(infer(unet), expected)
-    assert ours(after) == {"group_norm": len(report.switched)}
+    assert ours(after) == {"group_norm": 21, "layer_norm": 12}
     assert before["aten::silu"] - after["aten::silu"] == len(report.fused)
     assert patch(unet) == report
     unpatch(unet)
@@ -186,3 +193,91 @@ def test_a_block_stays_channels_last_where_only_a_convolution_can_tell(options, 
     with ChannelsLastConvolutions(), KernelInputs() as inputs:
         block(x, temb.to("meta"))
     assert [not is_contiguous for is_contiguous in inputs.are_contiguous] == stays
+
+
+def segmenter(name, **options):
+    import monai
+
+    model = getattr(monai.networks.nets, name)(spatial_dims=3, in_channels=1, **options)
+    return model, monai.data.MetaTensor(wave(1, 1, 8, 8, 8))
+
+
+def dynunet(res_block):
+    levels = {"kernel_size": [3] * 3, "strides": [1, 2, 2], "upsample_kernel_size": [2, 2]}
+    return segmenter("DynUNet", out_channels=2, filters=[4] * 3, res_block=res_block, **levels)
+
+
+def video_vae(name, **options):
+    import diffusers
+
+    return getattr(diffusers, "AutoencoderKL" + name)(**options), wave(1, 3, 5, 16, 16)
+
+
+NARROW = {"block_out_channels": [8] * 4, "layers_per_block": 1, "latent_channels": 4}
+# Each with how many norms are switched and fused. A sum or a modulation follows the others.
+FUSING = {
+    "SegResNet": (partial(segmenter, "SegResNet", blocks_down=[1, 1], blocks_up=[1]), 7, 7),
+    "DynUNet": (partial(dynunet, False), 10, 10),
+    "residual DynUNet": (partial(dynunet, True), 13, 7),
+    "Wan": (partial(video_vae, "Wan", base_dim=4, z_dim=4, num_res_blocks=1), 36, 34),
+    "Hunyuan": (partial(video_vae, "HunyuanVideo", norm_num_groups=2, **NARROW), 36, 34),
+    "Hunyuan 1.5": (
+        partial(video_vae, "HunyuanVideo15", **NARROW | {"block_out_channels": [8] * 5}),
+        42,
+        40,
+    ),
+    "CogVideoX": (partial(video_vae, "CogVideoX", norm_num_groups=2, **NARROW), 34, 13),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", FUSING)
+def test_segmenters_and_video_vaes_are_fused(name):
+    make, switched, fused = FUSING[name]
+    model, x = make()
+    stock = copy.deepcopy(randomized(model).double())
+    report = patch(model)
+    assert (len(report.switched), len(report.fused), report.skipped) == (switched, fused, {})
+
+    def results(model):
+        y = model(x.double())
+        y = getattr(y, "sample", y)
+        return y, torch.autograd.grad(y.square().sum(), list(model.parameters()), allow_unused=True)
+
+    actual, expected = results(model), results(stock)
+    assert type(actual[0]) is type(expected[0])
+    assert_close(actual, expected)
+
+    x, called = (
+        torch.Tensor(x).double(),
+        [],
+    )  # a MetaTensor gets the activation as a call of its own
+    with torch.no_grad(), calls() as after:
+        model(x)
+    for norm in map(stock.get_submodule, report.fused):
+        norm.register_forward_hook(lambda *_: called.append(None))
+    with torch.no_grad(), calls() as before:
+        stock(x)
+    activations = ("aten::silu", "aten::relu_", "aten::leaky_relu_")
+    # Wan's upsamplers hand on a permuted layout, for which the activation is a call of its own.
+    in_steps = 4 if name == "Wan" else 0
+    assert sum(before[op] - after[op] for op in activations) == len(called) - in_steps >= fused
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma3Text", "Qwen3", "Cohere", "Olmo"])
+def test_every_norm_of_a_language_model_runs_our_kernel(family):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "vocab_size": 32}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    options = {"use_qk_norm": True, "eos_token_id": 1, "bos_token_id": 1}
+    config = getattr(transformers, f"{family}Config")(**sizes, **counts, **options)
+    model = randomized(transformers.AutoModel.from_config(config))
+    tokens = torch.arange(10).view(2, 5)
+    expected = model(tokens).last_hidden_state
+    offload_each_layer(model)
+    report = patch(model)
+    with calls() as counts:
+        assert_close(model(tokens).last_hidden_state, expected)
+    assert not report.skipped
+    assert sum(ours(counts).values()) == len(report.switched) >= 5

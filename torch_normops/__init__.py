@@ -5,6 +5,7 @@ and the "normops" backend of ``torch.compile``.
 """
 
 from torch_normops import export, functional, nn, random
+from torch_normops._counts import CallCounts, count_calls
 from torch_normops._fallback import strict
 from torch_normops._import_hooks import import_after as _import_after
 from torch_normops._override import override
@@ -12,7 +13,9 @@ from torch_normops._patch import PatchReport, patch, unpatch
 
 __version__ = "0.1.0"
 __all__ = [
+    "CallCounts",
     "PatchReport",
+    "count_calls",
     "export",
     "functional",
     "nn",

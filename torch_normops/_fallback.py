@@ -14,6 +14,7 @@ from torch_normops._scope import End, Scope, is_within
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 KERNEL_DEVICES = ("cpu", "meta") if NO_CUDA else ("cpu", "meta", "cuda")
+FALLBACK_EVENT = "normops fallback in "
 
 # Classes whose __torch_function__ or __torch_dispatch__ can take our operators. They go by name,
 # because importing some of them takes a second.
@@ -69,6 +70,15 @@ def allow_fallback(function: str, reason: str) -> None:
         raise NotImplementedError(
             f"torch_normops: {function} has no kernel for {reason}, and strict() forbids a fallback"
         )
+    note_fallback(function, reason)
+
+
+def note_fallback(function: str, reason: str) -> None:
+    """Leaves an event in a running profile, which is where ``count_calls`` finds it."""
+    if not torch.compiler.is_compiling() and torch._C._autograd._profiler_enabled():
+        # Unlike record_function, it is no operator, which a tracer would record.
+        with torch._C._profiler._RecordFunctionFast(f"{FALLBACK_EVENT}{function}: {reason}"):
+            pass
 
 
 def device_falls_back(function: str, device: torch.device) -> bool:

@@ -12,10 +12,16 @@ from torch_normops._constants import constant_when_compiled
 # Where PyTorch's modules look up each function that we have a kernel for, on its way to ATen.
 _OWNERS = {
     "group_norm": (F, torch),
+    "instance_norm": (F, torch),
+    "layer_norm": (F, torch),
+    "rms_norm": (F, torch),
+    "normalize": (F,),
     "softmax": (F, Tensor),
     "log_softmax": (F, Tensor),
     "silu": (F,),
     "gelu": (F,),
+    "relu": (F, torch),
+    "leaky_relu": (F,),
 }
 
 

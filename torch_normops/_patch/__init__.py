@@ -5,66 +5,89 @@ It is the parent that fuses a norm with its activation, deciding on each call, s
 when they are called alone, shared, replaced or given hooks later.
 """
 
+from collections.abc import Mapping
+from typing import Any, Protocol
+
 from torch.nn import GroupNorm, Module
 
 from torch_normops._patch import forwards, methods, pairs
-from torch_normops._patch.report import PatchReport
+from torch_normops._patch.report import NO_ACTIVATION_FOLLOWS, PatchReport
 
 __all__ = ["PatchReport", "patch", "unpatch"]
 
 
-def patch(model: Module) -> PatchReport:
-    """Switches GroupNorm, Softmax and LogSoftmax modules in place, and reports what it did.
+class Pipeline(Protocol):
+    """Such as those of diffusers."""
 
-    A GroupNorm is fused with the activation after it where that is provably the same computation.
+    @property
+    def components(self) -> Mapping[str, Any]: ...
+
+
+def patch(model: Module | Pipeline) -> PatchReport:
+    """Switches the norms and softmaxes of a model or a pipeline in place, and reports what it did.
+
+    A norm of another library is switched if a probe shows that it computes one of our formulas. A
+    norm is fused with the activation after it where that is provably the same computation.
     Classes, parameters, buffers, hooks and the state dict are left as they are.
 
     >>> model = torch.nn.Sequential(torch.nn.GroupNorm(2, 4), torch.nn.SiLU(), torch.nn.Softmax(1))
     >>> torch_normops.patch(model)
     2 switched (1 fused), 0 skipped
-      0  fused with silu
-      2  switched
+        1 GroupNorm  fused with silu (0)
+        1 Softmax    switched (2)
     """
-    _check_model("patch", model)
-    switched: dict[Module, str] = {}
-    skipped = {}
-    for name, module in model.named_modules():
-        if reason := forwards.why_skipped(module):
-            skipped[name] = reason
-        elif isinstance(module, forwards.LAYERS):
-            methods.switch_on(module)
+    names = _named_modules("patch", model)
+    switched, skipped, kinds = {}, {}, {}
+    for module, name in names.items():
+        if (outcome := forwards.for_layer(module)) is None:
+            continue
+        kinds[name] = type(module).__name__
+        if isinstance(outcome, str):
+            skipped[name] = outcome
+        else:
+            methods.switch_on(module, outcome)
             switched[module] = name
 
     fused = {}
     unfused = {
-        name: "no known activation follows it"
+        name: NO_ACTIVATION_FOLLOWS
         for module, name in switched.items()
         if isinstance(module, GroupNorm)
     }
-    for parent in model.modules():
+    for parent in names:
         for norm, activation in forwards.neighbours(parent):
-            if norm not in switched or not (kind := pairs.activation_name(activation)):
+            if norm not in switched or (kind := pairs.activation_of(activation)) is None:
                 continue
-            reason = forwards.why_parent_cannot_fuse(parent)
-            if reason := reason or pairs.obstacle(norm, activation, kind):
+            outcome = forwards.for_parent(parent)
+            if isinstance(outcome, str):
+                unfused[switched[norm]] = outcome
+            elif reason := pairs.obstacle(norm, activation, kind.name):
                 unfused[switched[norm]] = reason
             else:
-                methods.switch_on(parent)
-                fused[switched[norm]] = kind
+                methods.switch_on(parent, outcome)
+                fused[switched[norm]] = kind.name
     unfused = {name: reason for name, reason in unfused.items() if name not in fused}
-    return PatchReport(tuple(switched.values()), fused, unfused, skipped)
+    return PatchReport(tuple(switched.values()), fused, unfused, skipped, kinds)
 
 
-def unpatch(model: Module) -> None:
+def unpatch(model: Module | Pipeline) -> None:
     """Gives every module that ``patch`` switched its own ``forward`` back."""
-    _check_model("unpatch", model)
-    for module in model.modules():
+    for module in _named_modules("unpatch", model):
         methods.switch_off(module)
 
 
-def _check_model(function: str, model: object) -> None:
-    if not isinstance(model, Module):
+def _named_modules(function: str, model: object) -> dict[Module, str]:
+    """In a pipeline, each name starts with that of its component."""
+    roots = {"": model} if isinstance(model, Module) else getattr(model, "components", None)
+    if not isinstance(roots, Mapping):
         raise TypeError(
-            f"{function}: model must be a torch.nn.Module, but got {type(model).__name__}. "
-            "For a pipeline, pass each of its models"
+            f"{function}: model must be a torch.nn.Module, or a pipeline with components, "
+            f"but got {type(model).__name__}"
         )
+    seen: set[Module] = set()
+    return {
+        module: name
+        for prefix, root in roots.items()
+        if isinstance(root, Module)
+        for name, module in root.named_modules(seen, prefix)
+    }

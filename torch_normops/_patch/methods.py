@@ -8,20 +8,21 @@ from typing import Any, NoReturn, SupportsIndex, cast
 from torch.fx import Proxy
 from torch.nn import Module
 
-from torch_normops._patch import forwards, library_hooks
+from torch_normops._patch import forwards, library_hooks, probe
+from torch_normops._patch.layers import Norm
 from torch_normops._patch.switch import Switch, is_ours, remove_switch, switch_of
+from torch_normops._patch.traits import ABSENT, Settings, Shapes
 
 Forward = Callable[..., Any]
 _PICKLE_FORMAT = 1
 
 
-def switch_on(module: Module) -> None:
-    """Does nothing to a module whose ``forward`` we do not know, or cannot get beneath."""
-    cls = type(module)
-    replacement = forwards.replacement_for(cls)
-    if replacement is None or not library_hooks.is_replaceable(module):
+def switch_on(module: Module, replacement: Forward) -> None:
+    """Does nothing to a module whose ``forward`` we cannot get beneath."""
+    if not library_hooks.is_replaceable(module):
         return
-    forward = _forward(cls.__name__, cls.forward, forwards.function_of(cls))
+    cls = type(module)
+    forward = _forward(cls.__name__, cls.forward, forwards.softmax_of(cls))
     switch = switch_of(module) or Switch(module)
     switch.is_on, switch.class_forward, switch.replacement = True, cls.forward, replacement
     holder, key = library_hooks.innermost_forward(module)
@@ -50,14 +51,14 @@ def _remove(switch: Switch) -> None:
 # Cached so that modules of a kind share compiled code, but not by class: a parametrization makes a
 # class for each module, which would keep that module alive.
 @functools.cache
-def _forward(class_name: str, class_forward: Forward, function: str | None) -> Forward:
+def _forward(class_name: str, class_forward: Forward, softmax: str | None) -> Forward:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Some libraries wrap `forward.__func__`, and bind the result to the module.
         module, switch = (self.module(), self) if type(self) is Switch else (self, switch_of(self))
         if switch is None:
             return class_forward(module, *args, **kwargs)
         is_symbolic = len(args) > 0 and isinstance(args[0], Proxy)
-        if not is_symbolic and switch.journal.decide(forwards.runs_ours, module, switch, function):
+        if not is_symbolic and switch.journal.decide(forwards.runs_ours, module, switch, softmax):
             return switch.replacement(module, switch.journal, *args, **kwargs)
         return type(module).forward(module, *args, **kwargs)
 
@@ -72,13 +73,17 @@ def _forward(class_name: str, class_forward: Forward, function: str | None) -> F
 def __reduce_ex__(self: Switch, protocol: SupportsIndex) -> tuple[Any, ...]:
     reduced = cast(tuple[Any, ...], self.unswitched_twin().__reduce_ex__(protocol))
     create, arguments, *state = reduced
-    return (unpickle, (_PICKLE_FORMAT, create, arguments), *state) if self.is_on else reduced
+    if not self.is_on:
+        return reduced
+    if isinstance(self.replacement, Norm) and (traits := self.replacement.traits):
+        return unpickle_probed, (create, arguments, traits.settings, traits.shapes), *state
+    return unpickle, (_PICKLE_FORMAT, create, arguments), *state
 
 
 def _replicate_for_data_parallel(self: Switch) -> Module:
     replica = self.unswitched_twin()._replicate_for_data_parallel()
-    if self.is_on:
-        switch_on(replica)
+    if self.is_on and type(replica).forward is self.class_forward:
+        switch_on(replica, self.replacement)
     return replica
 
 
@@ -97,8 +102,20 @@ def unpickle(version: int, create: Callable[..., Module], arguments: tuple[Any, 
             f"torch_normops reads format {_PICKLE_FORMAT}. Upgrade it"
         )
     module = create(*arguments)
-    switch_on(module)
+    if replacement := forwards.for_class(type(module)):
+        switch_on(module, replacement)
     return module
 
 
-unpickle.__module__ = "torch_normops._patch.classes"
+def unpickle_probed(
+    create: Callable[..., Module], arguments: tuple[Any, ...], settings: Settings, shapes: Shapes
+) -> Module:
+    """Likewise. It probes anew, since the class may be that of another release of its library."""
+    module = create(*arguments)
+    present = {name: value for name, value in settings.items() if value is not ABSENT}
+    if isinstance(norm := probe.recognize(type(module), present, shapes), Norm):
+        switch_on(module, norm)
+    return module
+
+
+unpickle.__module__ = unpickle_probed.__module__ = "torch_normops._patch.classes"
