@@ -44,7 +44,7 @@ class KernelInputs(TorchDispatchMode):
         self.are_contiguous = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is ops.group_norm.default:
+        if op in (ops.group_norm.default, ops.instance_norm.default):
             self.are_contiguous.append(args[0].is_contiguous())
         return op(*args, **(kwargs or {}))
 
@@ -104,3 +104,11 @@ def test_other_devices(where):
     model, x = copy.deepcopy(stock), channels_last(torch.randn(2, 4, 5, 6, device=where))
     patch(model)
     assert model(x).stride() == stock(x).stride()
+
+
+@pytest.mark.parametrize("tail", TAILS)
+def test_instance_norm_is_contiguous_on_the_cpu_too(tail):
+    make_tail, stays_channels_last = TAILS[tail]
+    stock, x = nn.Sequential(nn.InstanceNorm2d(4), *make_tail()), torch.randn(2, 4, 5, 6)
+    model = copy.deepcopy(stock)
+    assert_close(*assert_stocks_layout(model, stock, channels_last(x), stays_channels_last))

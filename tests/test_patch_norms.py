@@ -10,7 +10,14 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from foreign_norms import RECOGNIZED, ChannelNorm, OffsetRMSNorm, PlainRMSNorm, PromotingRMSNorm, UnitNorm
+from foreign_norms import (
+    RECOGNIZED,
+    ChannelNorm,
+    OffsetRMSNorm,
+    PlainRMSNorm,
+    PromotingRMSNorm,
+    UnitNorm,
+)
 from support import channels_last, wave
 from switching import calls, is_patched, ours, randomized
 from test_patch_layout import fake_cuda, on_cuda
@@ -299,6 +306,7 @@ IMPOSTORS = {
     "eps outside": (lambda self, x: x / (rms(x, 0) + 1e-8), NO_FORMULA),
     "unbiased": (lambda self, x: (x - x.mean(-1, True)) / x.std(-1, keepdim=True), NO_FORMULA),
     "uncentred": (lambda self, x: x / x.std(-1, False, True), NO_FORMULA),
+    "fixed width": (lambda self, x: x / (x.square().sum(-1, True) / 24 + 1e-6).sqrt(), NO_FORMULA),
     "far floor": (lambda self, x: (x / rms(x)).clamp_min(-50), NO_FORMULA),
     "only in eval": (lambda self, x: x / rms(x) * (2 if self.training else 1), NO_FORMULA),
     "pair": (lambda self, x: (x / rms(x), x), NO_FORMULA),
@@ -369,6 +377,13 @@ def test_a_probe_needs_no_values_and_is_seen_by_nobody(around):
         assert patch(norm).switched == ("",)
     assert (ours(counts), caught, SEEN) == ({}, [], [])
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_weight_for_each_head():
+    norm, stock = with_stock(PlainRMSNorm((3, 6)))
+    with calls() as counts:
+        assert_same(results(norm, X), results(stock, X))
+    assert "rms_norm" in ours(counts)
 
 
 def test_a_huge_parameter_is_not_imitated():

@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import textwrap
+import tokenize
 from collections import defaultdict
 from collections.abc import Iterator
 from types import CodeType
@@ -29,7 +30,7 @@ def read(code: CodeType) -> Source | None:
     """None without source, or unless ``self`` serves only to read attributes."""
     try:
         definition = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
-    except (OSError, SyntaxError):
+    except (OSError, SyntaxError, tokenize.TokenError):
         return None
     if not isinstance(definition, ast.FunctionDef) or code.co_varnames[:1] != ("self",):
         return None

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from torch_normops import functional
 from torch_normops._activations import activate, in_dtype, modulate
@@ -195,8 +194,6 @@ class Behaviour:
 
 def _has_kernel(name: str, tensor: Tensor) -> bool:
     """A subclass that only has rules for functions is left to the drop-ins, which ask it."""
-    if type(tensor) is Tensor or type(tensor) is Parameter:
-        return not falls_back(name, tensor)
     return goes_first(tensor) or not falls_back(name, tensor)
 
 

@@ -80,9 +80,8 @@ def for_layer(module: nn.Module) -> Replacement | str | None:
         return f"F.{wrapped} has been wrapped" if wrapped else replacement
     if isinstance(module, (nn.GroupNorm, _InstanceNorm, *_SOFTMAXES)):
         return f"it has an unknown forward, that of {cls.__name__}"
-    if getattr(cls.forward, "__module__", "").startswith("torch.") and not isinstance(
-        module, tuple(_LAYERS)
-    ):
+    is_pytorchs = str(getattr(cls.forward, "__module__", "")).startswith("torch.")
+    if is_pytorchs and not isinstance(module, tuple(_LAYERS)):
         return "there is no kernel for it"
     return probe.recognize(cls, *traits.describe(module))
 

@@ -138,8 +138,10 @@ def _formula_at(
         trial = _try(stand_in, input, torch.float32, training=turn % 2 == 1)
         if trial is None or trial.output.dtype != torch.float32:
             return None
-        left = candidates or _candidates(stand_in, shape, dim, trial.record)
-        candidates = [formula for formula in left if _agrees(stand_in, formula, trial, torch.float32)]
+        left = candidates or _candidates(stand_in, shape, dim, trial)
+        candidates = [
+            formula for formula in left if _agrees(stand_in, formula, trial, torch.float32)
+        ]
         if not candidates:
             return None
     return _with_layout(stand_in, candidates[0], input)
@@ -149,7 +151,7 @@ def _input(
     stand_in: StandIn, shape: tuple[int, ...] | None, rank: int, dim: int, turn: int = 0
 ) -> Tensor:
     """With a mean of 1, which tells a centred norm from one that is not."""
-    own = shape or (_ANY_WIDTH[turn // 2 % 2],)
+    own = shape or (_ANY_WIDTH[turn % 2],)
     others = _OTHER_SIZES[: rank - len(own)]
     return 1 + stand_in.random((*others[:dim], *own, *others[dim:]))
 
@@ -166,22 +168,23 @@ def _try(
 
 
 def _candidates(
-    stand_in: StandIn, shape: tuple[int, ...] | None, dim: int, record: Arithmetic
+    stand_in: StandIn, shape: tuple[int, ...] | None, dim: int, trial: _Trial
 ) -> Iterator[Formula]:
     """eps and the gain need not be attributes, so they come from the operators' arguments."""
     names = sorted(stand_in.names_read & stand_in.shapes.keys())
     if len(names) > 2 or any(_without_ones(stand_in.shapes[name]) != shape for name in names):
         return
-    has_one_dim = shape is None or len(shape) == 1
+    record, count = trial.record, 1 if shape is None else len(shape)
+    has_rows = count > 1 and dim + count == trial.input.dim()
     small = [constant for constant in record.constants if 0 < constant < 0.5]
     functions, gains = ["rms_norm", "layer_norm"], [1.0]
     if clamps := sum(name.startswith("clamp") for name in record.operators):
-        if clamps > 1 or "linalg_vector_norm" not in record.operators or not has_one_dim:
+        if clamps > 1 or "linalg_vector_norm" not in record.operators or count > 1:
             return
         functions, gains = ["normalize"], [1.0, *record.constants]
     for function, is_per_row, eps, roles, offset, gain in itertools.product(
         functions,
-        [False] if has_one_dim else [False, True],
+        [False, True] if has_rows else [False],
         small or [0.0],
         itertools.permutations(names),
         [0.0, 1.0] if names else [0.0],

@@ -75,6 +75,8 @@ class Traits:
     def hold_for(self, module: nn.Module) -> bool:
         """Asked on each call, since a program may change an eps or a weight after ``patch``."""
         for name, value in self.settings.items():
+            if value is ABSENT and torch.compiler.is_dynamo_compiling():
+                getattr(module, name, None)  # Dynamo guards on this, and not on a missing key
             if not _same(own_attribute(module, name), value):
                 return False
         for name, shape in self.shapes.items():
