@@ -3,16 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Arg = Literal["adjacent dims", "dims", "dim", "groups", "channels", "k", "filters", "nothing"]
+
 
 @dataclass(frozen=True)
 class Op:
     family: str  # its line in the summary
-    arg: Literal["adjacent dims", "dims", "groups", "channels", "nothing"] = "adjacent dims"
+    arg: Arg = "adjacent dims"
     reads_input: bool = True
     has_backward: bool = True
 
 
 _NORMS = "LayerNorm, RMSNorm, InstanceNorm"
+_LOSSES = "Cross-entropy, log-probabilities"
 _OPS = {
     "group_norm": Op("GroupNorm", "groups"),
     "group_norm_silu": Op("GroupNorm with SiLU", "groups"),
@@ -23,7 +26,10 @@ _OPS = {
     **dict.fromkeys(("softmax", "log_softmax"), Op("Softmax, log-softmax")),
     "l2_normalize": Op("L2 normalize", "dims"),
     **dict.fromkeys(("max", "min", "minmax"), Op("Max, min with index")),
-    **dict.fromkeys(("cross_entropy", "log_probs_entropy", "logsumexp"), Op("Losses, logits")),
+    **dict.fromkeys(("cross_entropy", "log_probs_entropy"), Op(_LOSSES, "dim")),
+    "logsumexp": Op(_LOSSES, "dims"),
+    "topk": Op("Top-k", "k"),
+    "sample": Op("Sampling", "filters", has_backward=False),
     "truncated_normal": Op("Truncated normal", "nothing", reads_input=False, has_backward=False),
 }
 

@@ -39,6 +39,7 @@ CALLS = [
     "amin(x, axis=1)",
     "aminmax(x)",
     "aminmax(x, dim=1)",
+    "topk(x, 2)",
     "var_mean(x, 1)",
     "var(x)",
     "std(x, dim=1)",

@@ -176,9 +176,25 @@ def _tensorflow(workload: Workload, contest: Contest) -> list[Call]:
     return [lambda: from_dlpack(tf.experimental.dlpack.to_dlpack(generate()))]
 
 
+def _top_k_first(workload: Workload, contest: Contest) -> list[Call]:
+    """The best that plain PyTorch does for sampling: it filters and draws among the top k alone."""
+    top_k, percent = workload.arg
+    if top_k == 0:
+        raise CannotRun("needs a top_k")
+
+    def call() -> Tensor:
+        values, indices = contest.inputs[0].reshape(-1, workload.shape[-1]).topk(top_k)
+        p = values.float().softmax(-1)
+        drawn = p.masked_fill(p.cumsum(-1) - p >= percent / 100, 0).multinomial(1)
+        return indices.gather(-1, drawn)
+
+    return [call]
+
+
 PEERS = {
     "eager": Peer(CONTESTS, lambda _, contest: [contest.stock], is_torch=True),
     "compile": Peer(CONTESTS, lambda _, contest: [compile_whole(contest.stock)], is_torch=True),
+    "topk_first": Peer(("sample",), _top_k_first, is_torch=True),
     "onnxruntime": Peer(_ONNX_OPS + _LAST_DIM_NORMS, _onnxruntime),
     "numpy": Peer(("max", "min", "minmax"), _numpy),
     "tensorflow": Peer(("truncated_normal",), _tensorflow),

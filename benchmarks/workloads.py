@@ -66,7 +66,7 @@ def cases_of(
 def enlarged(workload: Workload, factor: int) -> Workload:
     """A larger batch, except that a single vector or a single image itself grows."""
     shape, arg = workload.shape, workload.arg
-    if len(shape) > 1 and arg[:1] == (0,):
+    if len(shape) > 1 and arg[:1] == (0,) and ops.describe(workload.op).arg != "filters":
         shape, arg = (1, *shape), tuple(dim + 1 for dim in arg)
     sizes = list(shape)
     has_channels = ops.describe(workload.op).arg in ("groups", "channels")
@@ -97,6 +97,12 @@ def _workload(name: str, op: str, shape: str, arg: str = "", layout: str = "") -
     kind = ops.describe(known).arg
     if kind == "groups":
         _check_groups(numbers, sizes)
+    elif kind == "k":
+        if len(numbers) != 1 or not 1 <= numbers[0] <= sizes[-1]:
+            raise InputError(f"arg must be one k from 1 to {sizes[-1]}, but got {list(numbers)}")
+    elif kind == "filters":
+        if len(numbers) != 2 or not (0 <= numbers[0] <= sizes[-1] and 1 <= numbers[1] <= 100):
+            raise InputError(f"arg must be top_k and top_p in percent, as 50 90, but got {arg!r}")
     elif kind == "channels" and math.prod(sizes[2:]) == 1:
         raise InputError(f"{known} needs a shape of NxC and several pixels, but got {shape}")
     elif kind not in ("channels", "nothing"):
@@ -123,6 +129,8 @@ def _reduced_dims(op: str, arg: tuple[int, ...], rank: int) -> tuple[int, ...]:
             f"arg must be the reduced dims, distinct and from {-rank} to {rank - 1}, "
             f"but got {list(arg)}"
         )
+    if ops.describe(op).arg == "dim" and len(dims) > 1:
+        raise InputError(f"{op} takes one dim of classes, but got {list(arg)}")
     if ops.describe(op).arg == "adjacent dims" and dims[-1] - dims[0] >= len(dims):
         raise InputError(f"PyTorch's {op} can be timed on adjacent dims only, but got {list(arg)}")
     return tuple(dims)

@@ -7,6 +7,7 @@
 #include "autograd/l2_normalize.cpp"
 #include "autograd/layer_norm.cpp"
 #include "autograd/log_probs.cpp"
+#include "autograd/selection.cpp"
 #include "autograd/softmax.cpp"
 #include "autograd/variance.cpp"
 #include "ops/accumulate.cpp"
@@ -21,6 +22,8 @@
 #include "ops/layout.cpp"
 #include "ops/log_probs.cpp"
 #include "ops/norm.cpp"
+#include "ops/sampling.cpp"
 #include "ops/softmax.cpp"
+#include "ops/topk.cpp"
 #include "ops/truncated_normal.cpp"
 // NOLINTEND(bugprone-suspicious-include)

@@ -107,7 +107,9 @@ class Loss(NamedTuple):
             return 0 - gain  # and not a negative zero
         if self.reduction == "sum":
             return 0 - gain.sum()
-        count = (self.target != self.ignore_index).count_nonzero() if shares is None else shares.sum()
+        count = (
+            (self.target != self.ignore_index).count_nonzero() if shares is None else shares.sum()
+        )
         return (0 - gain.sum()) / count
 
     def slopes(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

@@ -1,6 +1,6 @@
 """Philox4x32-10 on Python integers or int64 tensors: for seeds, and as the kernels' oracle."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ Word = TypeVar("Word", int, Tensor)
 WORD_MASK = 2**32 - 1
 
 
-def philox(key: int, counter: list[Word]) -> list[Word]:
+def philox(key: Any, counter: list[Word]) -> list[Word]:
     """The four random words for a 64-bit key and a counter of four words, the lowest first."""
     key_low, key_high = key & WORD_MASK, (key >> 32) & WORD_MASK
     a, b, c, d = counter

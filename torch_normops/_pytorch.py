@@ -6,7 +6,7 @@ A program may assign a drop-in over one of them. A fallback that looked it up wo
 from typing import Any
 
 import torch
-from torch import Tensor, amax, amin, aminmax, argmax, argmin, logsumexp, max, min
+from torch import Tensor, amax, amin, aminmax, argmax, argmin, logsumexp, max, min, topk
 from torch.nn.functional import (
     cross_entropy,
     group_norm,
@@ -30,6 +30,7 @@ __all__ = [
     "normalize",
     "rms_norm",
     "softmax",
+    "topk",
 ]
 
 NORMS: dict[str, Any] = {"layer_norm": layer_norm, "rms_norm": rms_norm}

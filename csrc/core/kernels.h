@@ -150,6 +150,64 @@ struct LogProbsBackwardArgs {
   bool is_general() const { return options.softcap > 0 || grads.total; }
 };
 
+// The problem's lines are rows. Each is cut into parts of at least k elements and less than 2^31.
+struct TopKArgs {
+  static constexpr int kMostSorted = 256;  // more are left in the order of their indices
+
+  Problem problem;
+  int64_t k, parts;
+  bool largest;
+  void* values;      // [rows, parts, k]
+  int64_t* indices;  // the same, counted from the start of the row
+
+  int64_t part_length() const { return problem.geometry.reduced / parts; }
+  // It takes what is left over.
+  int64_t last_part_length() const { return part_length() + problem.geometry.reduced % parts; }
+};
+
+// Of a row of logits.
+struct Filters {
+  double temperature;
+  int64_t top_k;
+  double top_p, min_p;
+
+  NORMOPS_INLINE bool has_valid_temperature() const {
+    return temperature == 0 || (temperature >= 1e-12 && temperature <= 1e12);
+  }
+  NORMOPS_INLINE bool are_valid() const {
+    return has_valid_temperature() && top_k >= 0 && top_p >= 0 && top_p <= 1 && min_p >= 0 &&
+           min_p <= 1;
+  }
+};
+
+// Each that is not null has a value for every row, which takes the place of the common one.
+struct RowFilters {
+  Filters common;
+  const double* temperature;
+  const int64_t* top_k;
+  const double *top_p, *min_p;
+
+  NORMOPS_INLINE Filters of(int64_t row) const {
+    return {temperature != nullptr ? temperature[row] : common.temperature,
+            top_k != nullptr ? top_k[row] : common.top_k,
+            top_p != nullptr ? top_p[row] : common.top_p,
+            min_p != nullptr ? min_p[row] : common.min_p};
+  }
+};
+
+// The problem's lines are rows. Its result, if it has one, gets them filtered, in the compute type.
+// Otherwise a token is drawn from each.
+struct SampleArgs {
+  static constexpr int64_t kNoToken = -1;  // for a row that cannot be drawn from
+
+  Problem problem;
+  RowFilters filters;
+  const int64_t* seeds = nullptr;
+  uint64_t step = 0;
+  int64_t* tokens = nullptr;
+  bool asserts = false;  // that there is a token, since the host will not look
+};
+
 // Adds to sums that are kept in the upper 24 bits of a float32.
 struct AccumulateArgs {
   uint16_t* high;
@@ -192,7 +250,7 @@ struct KernelTable {
 using Kernels =
     KernelTable<GroupNormArgs, GroupNormBackwardArgs, LayerNormArgs, LayerNormBackwardArgs,
                 SoftmaxArgs, SoftmaxBackwardArgs, L2NormalizeArgs, ExtremaArgs, VarianceArgs,
-                VarianceBackwardArgs, LogProbsArgs, LogProbsBackwardArgs, AccumulateArgs,
-                TruncatedNormalArgs>;
+                VarianceBackwardArgs, LogProbsArgs, LogProbsBackwardArgs, TopKArgs, SampleArgs,
+                AccumulateArgs, TruncatedNormalArgs>;
 
 }  // namespace normops

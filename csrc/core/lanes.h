@@ -126,11 +126,12 @@ NORMOPS_INLINE V add_unless(Mask skipped, V sum, V term) {
 enum class Fusing : uint8_t {
   WhereFast,
   Always,  // the same bits on every machine, at the price of a library call without hardware FMA
+  Never,   // the same too, at the price of an instruction
 };
 
 template <Fusing kFusing = Fusing::WhereFast, class V>
 NORMOPS_INLINE V multiply_add(V a, V b, V c) {
-  if constexpr (kFusing == Fusing::Always || Lanes<V>::kFastFma) {
+  if constexpr (kFusing == Fusing::Always || (kFusing == Fusing::WhereFast && Lanes<V>::kFastFma)) {
     return Lanes<V>::fma(a, b, c);
   } else {
     return a * b + c;

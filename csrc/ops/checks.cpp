@@ -87,4 +87,10 @@ Dims Checks::dims(const char* name, at::OptionalIntArrayRef dims, int64_t rank) 
   return rank == 0 ? Dims{} : result;
 }
 
+int64_t Checks::single_dim(at::IntArrayRef dims, int64_t rank) const {
+  TORCH_CHECK(dims.size() == 1, prefix(), "dim must name one dim, but got ", dims);
+  const Dims wrapped = this->dims("dim", dims, rank);
+  return wrapped.empty() ? 0 : wrapped[0];
+}
+
 }  // namespace normops

@@ -42,6 +42,9 @@ class Checks {
   // Every dim if `dims` is None. Rank 0 accepts 0 and -1, and has no dims.
   Dims dims(const char* name, at::OptionalIntArrayRef dims, int64_t rank) const;
 
+  // The one dim that `dims` must name. It is 0 for rank 0.
+  int64_t single_dim(at::IntArrayRef dims, int64_t rank) const;
+
  private:
   const char* op_;
 };

@@ -264,6 +264,18 @@ Tensor run_map_with_lines(const Tensor& source, const Dims& dims, at::TensorList
   return map_into(source, {}, dims, Spans::Yes, source.scalar_type(), launch_into);
 }
 
+void run_on_rows(const Tensor& input, c10::function_ref<void(const Problem&)> launch) {
+  const int64_t length = input.size(-1);
+  const auto in_place =
+      problem_of(input, reduced_last(input.dim(), {}), {input.dim() - 1}, Spans::No);
+  if (in_place.has_value() && in_place->geometry.inner == 1) {
+    return launch(*in_place);
+  }
+  const Tensor dense = input.contiguous();
+  const Geometry rows{input.numel() / length, length, 1};
+  launch({rows, Strides::dense(rows), to_read<Role::Full>(dense)});
+}
+
 Shape reduced_shape(const Tensor& input, const Dims& dims, bool keepdim) {
   Shape shape;
   for (int64_t dim = 0; dim < input.dim(); ++dim) {

@@ -49,6 +49,9 @@ at::Tensor map_into(const at::Tensor& source, const at::Tensor& grad, const Dims
 at::Tensor run_map_with_lines(const at::Tensor& source, const Dims& dims, at::TensorList per_line,
                               c10::function_ref<void(const Problem&, at::TensorList)> launch);
 
+// Has `launch` read the rows along the last dim, in logical order. The input must not be empty.
+void run_on_rows(const at::Tensor& input, c10::function_ref<void(const Problem&)> launch);
+
 // Of a result with an element for each line.
 Shape reduced_shape(const at::Tensor& input, const Dims& dims, bool keepdim);
 

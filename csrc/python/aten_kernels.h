@@ -15,6 +15,7 @@
 #include "ops/group_norm.h"
 #include "ops/log_probs.h"
 #include "ops/softmax.h"
+#include "ops/topk.h"
 #include "python/formats.h"
 
 namespace normops::python::aten {
@@ -71,6 +72,15 @@ inline OptionalTensor logsumexp(const Tensor& input, const std::vector<int64_t>&
     result.resize_(shape);
   }
   return result;
+}
+
+// Among the smallest, ATen counts NaN last, and we count it first.
+inline std::optional<std::tuple<Tensor, Tensor>> topk(const Tensor& input, int64_t k, int64_t dim,
+                                                      bool largest, bool sorted) {
+  if (!largest) {
+    return std::nullopt;
+  }
+  return handle<ops::TopK>().call(input, k, dim, largest, sorted);
 }
 
 template <class Op>

@@ -12,6 +12,7 @@
 #include "ops/layer_norm.h"
 #include "ops/log_probs.h"
 #include "ops/softmax.h"
+#include "ops/topk.h"
 #include "ops/variance.h"
 #include "python/binding.h"
 #include "python/formats.h"
@@ -26,6 +27,7 @@ using ops::Ends;
 PyTypeObject* min_type = nullptr;
 PyTypeObject* max_type = nullptr;
 PyTypeObject* aminmax_type = nullptr;
+PyTypeObject* topk_type = nullptr;
 // Also for minmax, whose named tuple is Python's to make.
 PyTypeObject* plain_tuple = nullptr;
 
@@ -193,6 +195,11 @@ Record<ops::LogProbs::Results> log_probs(const Tensor& logits, const std::option
               dims.or_all(), temperature, softcap, ignore_index, entropy, total, weight)};
 }
 
+Record<std::tuple<Tensor, Tensor>> topk(const Tensor& input, int64_t k, int64_t dim, bool largest,
+                                        bool sorted) {
+  return {topk_type, handle<ops::TopK>().call(input, k, dim, largest, sorted)};
+}
+
 template <class Op>
 auto reduce(const Tensor& input, const DimList& dims, bool keepdim) {
   return handle<Op>().call(input, dims.or_all(), keepdim);
@@ -233,6 +240,7 @@ PyMethodDef methods[] = {
     method<softmax<true>>("log_softmax"),
     method<log_probs>("log_probs"),
     method<normalize>("normalize"),
+    method<topk>("topk"),
     method<var_mean<false>>("var_mean"),
     method<var_mean<true>>("std_mean"),
     reduction<ops::Extrema<Ends::Min, false>>(),
@@ -262,6 +270,7 @@ PyObject* create_module() {
   min_type = return_type("min");
   max_type = return_type("max");
   aminmax_type = return_type("aminmax");
+  topk_type = return_type("topk");
   auto module = pybind11::reinterpret_steal<pybind11::module_>(PyModule_Create(&definition));
   if (module) {
     bind_override(module);

@@ -111,6 +111,7 @@ void install_switches() {
   install_switch<aten::softmax<true>>(library, "_log_softmax");
   install_switch<aten::softmax_backward<false>>(library, "_softmax_backward_data");
   install_switch<aten::softmax_backward<true>>(library, "_log_softmax_backward_data");
+  install_switch<aten::topk>(library, "topk");
   install_switch<aten::logsumexp>(library, "logsumexp");
   install_switch<aten::reduce_all<ops::ExtremeWithTiedNans<Ends::Min>>>(library, "min");
   install_switch<aten::reduce_all<ops::ExtremeWithTiedNans<Ends::Max>>>(library, "max");

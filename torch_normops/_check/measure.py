@@ -62,13 +62,11 @@ def sample_interleaved(
     calls: Sequence[Callable[[], object]],
     seconds: float,
     rounds: int = _ROUNDS,
-    before_turn: Callable[[int], None] = lambda index: None,
 ) -> list[list[float]]:
     """The time of each call in each round. They take turns, so all meet the same disturbances."""
     turn = seconds / rounds / len(calls)
     plans = []
-    for index, call in enumerate(calls):
-        before_turn(index)
+    for call in calls:
         once = _seconds_per_call(call, 1)
         if once < _LONG_CALL or once < turn:
             once = min(_seconds_per_call(call, 1) for _ in range(2))
@@ -81,7 +79,6 @@ def sample_interleaved(
     for _ in range(rounds):
         for index in shuffler.sample(range(len(calls)), len(calls)):
             untimed, timed = plans[index]
-            before_turn(index)
             if untimed:
                 _seconds_per_call(calls[index], untimed)
             samples[index].append(_seconds_per_call(calls[index], timed))

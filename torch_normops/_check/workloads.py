@@ -17,7 +17,7 @@ class Workload:
     name: str
     op: str
     shape: tuple[int, ...]
-    arg: tuple[int, ...]  # the group count, or the reduced dims
+    arg: tuple[int, ...]  # the reduced dims, the group count, k, or top_k and top_p in percent
     channels_last: bool = False
 
     def contest(self, dtype: torch.dtype, device: str = "cpu", training: bool = False) -> Contest:

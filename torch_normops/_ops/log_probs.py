@@ -34,7 +34,8 @@ def _contest(x: Tensor, ours: Any, stock: Any, formula: Any, reach: float) -> Co
 
 
 def _cross_entropy(x: Tensor, dims: Sequence[int]) -> Contest:
-    logits, target = x if dims[0] == 1 else x.movedim(dims[0], 1), _targets_for(x, dims[0])
+    dim, target = min(1, x.dim() - 1), _targets_for(x, dims[0])
+    logits = x if dims[0] == dim else x.movedim(dims[0], dim)
     return _contest(
         x,
         public_call("functional.cross_entropy", logits, target),

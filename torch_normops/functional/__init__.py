@@ -21,7 +21,9 @@ from torch_normops.functional._l2_normalize import normalize
 from torch_normops.functional._layer_norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from torch_normops.functional._linear import linear_cross_entropy, linear_log_probs
 from torch_normops.functional._log_probs import LogProbs, cross_entropy, log_probs, logsumexp
+from torch_normops.functional._sampling import filter_logits, sample
 from torch_normops.functional._softmax import log_softmax, softmax
+from torch_normops.functional._topk import topk
 from torch_normops.functional._variance import std, var, var_mean
 
 __all__ = [
@@ -35,6 +37,7 @@ __all__ = [
     "argmax",
     "argmin",
     "cross_entropy",
+    "filter_logits",
     "group_norm",
     "instance_norm",
     "layer_norm",
@@ -48,8 +51,10 @@ __all__ = [
     "minmax",
     "normalize",
     "rms_norm",
+    "sample",
     "softmax",
     "std",
+    "topk",
     "var",
     "var_mean",
 ]

@@ -89,8 +89,9 @@ struct LogProbs : Pass {
       const auto shifts = shifts_of(slice, peaks);
       const auto summarize = [&](Peak<V> peak, GapSums<V> sums)
                                  NORMOPS_BODY { return sums.state(peak.value, rate, rate + rate); };
-      return slice.each(summarize, peaks,
-                        results.entropy ? sum_gaps<true>(slice, shifts) : sum_gaps<false>(slice, shifts));
+      return slice.each(
+          summarize, peaks,
+          results.entropy ? sum_gaps<true>(slice, shifts) : sum_gaps<false>(slice, shifts));
     }
   }
 
@@ -124,9 +125,11 @@ struct LogProbs : Pass {
 
   template <bool kHasEntropy, class Slice, class Shifts>
   NORMOPS_KERNEL_CODE auto sum_gaps(const Slice& slice, const Shifts& shifts) const {
-    const auto absorb = [rate = scale.rate](GapSums<V> sums, Element<V> element, V peak) NORMOPS_BODY {
+    const auto absorb = [rate = scale.rate](GapSums<V> sums, Element<V> element,
+                                            V peak) NORMOPS_BODY {
       const LinearGaps<V> gaps{peak / 2, splat<V>(2 * rate)};
-      return sums.template with<kHasEntropy>(element.x, peak, gaps.half_difference(element.x), gaps.twice_rate);
+      return sums.template with<kHasEntropy>(element.x, peak, gaps.half_difference(element.x),
+                                             gaps.twice_rate);
     };
     return slice.reduce_costly(StartFrom<GapSums<V>>{}, absorb, shifts);
   }
@@ -140,7 +143,8 @@ struct LogProbs : Pass {
         peaks);
     const auto absorb = [is_capped](GapSums<V> sums, Element<V> element, V peak,
                                     LineGaps<V> line) NORMOPS_BODY {
-      return sums.template with<true>(element.x, peak, line.of(element.x, is_capped).value, splat<V>(1));
+      return sums.template with<true>(element.x, peak, line.of(element.x, is_capped).value,
+                                      splat<V>(1));
     };
     const auto weigh = [is_capped](SumPair<V> sums, Element<V> element, LineGaps<V> line,
                                    V weight) NORMOPS_BODY {
@@ -149,7 +153,8 @@ struct LogProbs : Pass {
     };
     const auto summarize = [&](Peak<V> peak, GapSums<V> sums, SumPair<V> totals) NORMOPS_BODY {
       const LogitScale<V> own = scale.spread();
-      return State{sums.state(peak.value, own.rate, splat<V>(1)), own.cap, totals.first, totals.second};
+      return State{sums.state(peak.value, own.rate, splat<V>(1)), own.cap, totals.first,
+                   totals.second};
     };
     const auto sums =
         slice.reduce_costly(StartFrom<GapSums<V>>{}, absorb, shifts_of(slice, peaks), gaps);
