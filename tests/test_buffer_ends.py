@@ -51,6 +51,26 @@ def test_softmax_l2_and_extrema(side, dtype):
         assert_unaffected(results, [torch.rand(shape, dtype=dtype) for _ in range(2)], side)
 
 
+def test_logits_and_selection(side, dtype):
+    def results(x, target, weight):
+        def total(x):
+            return sum(ops.log_probs(x, target, [1], 1.0, 3.0, -100, True, True, weight)[:4])
+
+        rows = x.flatten(1)
+        return (
+            *with_gradients(total, [x], torch.ones_like(target)),
+            *ops.topk(rows, min(3, rows.size(1))),
+            ops.filter_logits(rows, [1], 0.7, 5, 0.9),
+            ops.sample(rows, target[:, 0], 0, [1], 0.7, 0, 0.9),
+        )
+
+    for shape in SHAPES:
+        target = torch.full((shape[0], shape[2]), 0 if side == "start" else shape[1] - 1)
+        assert_unaffected(
+            results, [torch.rand(shape, dtype=dtype), target, torch.rand(shape[1])], side
+        )
+
+
 def test_layer_norm(side, dtype):
     def results(x, grad, weight, bias):
         def normalize(x, weight, bias):

@@ -10,6 +10,7 @@ from checks import (
     check_variance,
 )
 from cpu_plans import KEEPINGS, REGIMES, cache_of, latest_plan
+from logit_checks import check_both_kinds_of_log_probs
 from norm_checks import check_both_norms
 from support import allocations, channels_last, ops, shape_id, threads
 
@@ -31,6 +32,7 @@ CHECKS = {
     "layer_norm": lambda x: check_both_norms(x, [1]),
     "extrema": lambda x: check_extrema(x, [1]),
     "variance": lambda x: check_variance(x, [1]),
+    "log_probs": lambda x: check_both_kinds_of_log_probs(x, [1]),
     "group_norm": lambda x: check_group_norm(x.mT, 1, *torch.randn(2, x.size(2)), 1e-5, "silu"),
 }
 

@@ -20,6 +20,10 @@ from torch_normops._check import reference
 
 CALLS = [
     ("var_mean", (1,), {}),
+    ("logsumexp", ((1, 2), True), {}),
+    ("logsumexp", (), {"axis": 0}),
+    ("topk", (1,), {}),
+    ("topk", (1,), {"dim": 1, "largest": False}),
     ("var", (), {"correction": 0}),
     ("std", (), {"dim": (0, 1), "keepdim": True}),
     ("group_norm", (2,), {}),

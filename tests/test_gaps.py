@@ -11,6 +11,7 @@ from checks import (
     check_softmax,
     check_variance,
 )
+from logit_checks import check_both_kinds_of_log_probs
 from norm_checks import check_both_norms
 from support import allocations, channels_last, ops
 from torch.overrides import BaseTorchFunctionMode
@@ -54,12 +55,13 @@ def test_results(name, dtype, device):
     check_extrema(x, dims)
     check_variance(x, dims)
     check_both_norms(x, dims)
+    check_both_kinds_of_log_probs(x, dims)
 
 
 @EACH_VIEW
 def test_nothing_is_copied(name):
     x, dims = view_of(name, torch.float32)
-    calls = [ops.softmax, ops.l2_normalize, ops.var_mean]
+    calls = [ops.softmax, ops.l2_normalize, ops.var_mean, functional.logsumexp]
     calls += [functional.softmax] * (name != "dims apart")  # whose result must be contiguous
     calls += [ops.layer_norm] * (len(dims) == 1)
     calls += [functional.amax] * (0 not in x.stride() and name != "dims apart")

@@ -13,7 +13,12 @@ from torch_normops import functional
 # Importing the database takes seconds.
 pytestmark = [pytest.mark.slow, pytest.mark.fallback]
 
-NAMES = sorted(set(functional.__all__) - {"MinMax", "minmax", "add_layer_norm", "add_rms_norm"})
+NAMES = [
+    name
+    for name in functional.__all__
+    if (hasattr(torch, name) or hasattr(torch.nn.functional, name))
+    and name != "linear_cross_entropy"  # whose samples have other shapes and options than ours
+]
 # Relative to the largest value of each tensor: the contract's bounds for gradients.
 TOLERANCES = {
     torch.float64: 1e-12,
@@ -43,7 +48,7 @@ def entries(op_db):
 
 
 def has_kernel(sample):
-    is_binary = any(isinstance(arg, torch.Tensor) for arg in sample.args[:1])
+    is_binary = any(getattr(arg, "dtype", None) == sample.input.dtype for arg in sample.args[:1])
     is_floating = isinstance(sample.input, torch.Tensor) and sample.input.is_floating_point()
     return (
         is_floating
@@ -69,6 +74,8 @@ def amin_and_amax(*args, **kwargs):
 
 
 def in_float64(tensor):
+    if not tensor.is_floating_point():
+        return tensor
     return tensor.detach().double().requires_grad_(tensor.requires_grad)
 
 
@@ -142,7 +149,7 @@ def test_error_inputs(entries):
 
 
 def test_override_changes_nothing_in_any_function_that_may_reach_our_kernels(op_db):
-    words = ("max", "min", "norm", "entropy", "logsumexp", "attention")
+    words = ("max", "min", "norm", "entropy", "logsumexp", "topk", "attention")
     operators = [
         op
         for op in op_db

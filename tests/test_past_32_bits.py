@@ -118,6 +118,29 @@ def test_variance(tiling, device):
         assert_within(ours, expected, accuracy.ulp(expected, DTYPE) + 1e-5)
 
 
+@pytest.mark.parametrize("tiling", ["one row", "rows"])
+def test_log_probs(tiling, device):
+    tiled = Tiled(tiling)
+    repeats, x = tiled.repeats if tiled.dim == 1 else 1, tiled.x.requires_grad_()
+    log_prob = ops.log_probs(x, torch.full((len(x), 1), x.size(1) - 1), [1])[0]
+    exact = tiled.tile.double().log_softmax(1) - math.log(repeats)
+    assert_within(log_prob[-len(exact) :], exact[:, -1], 1e-5 * exact[:, -1].abs())
+    (dx,) = torch.autograd.grad(log_prob, x, torch.ones_like(log_prob))
+    exact_dx = -exact.exp()
+    exact_dx[:, -1] += 1
+    assert_within(dx[-len(exact) :, -exact.size(1) :], exact_dx, accuracy.ulp(exact_dx, DTYPE))
+    assert ops.amax(dx[:, :-1], [1]).max() < 0  # no other class was taken for the target
+
+
+def test_selection(device):
+    x = Tiled("one row").x.view(1, -1)
+    x[0, [5, SPIKE]] = 64
+    assert ops.topk(x, 2)[1].tolist() == [[5, SPIKE]]
+    x[0, 5] = 0
+    rows, seeds = x.view(33 * 2**10, -1), torch.zeros(33 * 2**10).long()
+    assert ops.sample(rows, seeds, top_k=1)[SPIKE >> 16] == SPIKE % 2**16
+
+
 @pytest.mark.parametrize(
     ("tiling", "channel_dim", "groups"),
     [("one row", 2, 1), ("rows", 1, 32), ("long columns", 2, 8), ("wide columns", 1, 3)],

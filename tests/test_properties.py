@@ -19,8 +19,10 @@ from checks import (
     check_variance,
     with_gradients,
 )
+from logit_checks import check_log_probs, check_logsumexp
 from norm_checks import NAMES, check_layer_norm
 from random_cases import NOT_FINITE, Layout, built, for_all
+from selection_checks import check_filter, check_sample, check_topk
 from support import ACTIVATIONS, SAMPLEWISE, result_strides, threads
 
 # Sums of the gradient, and its products with a weight and 1 / std, stay within float32.
@@ -107,6 +109,60 @@ def variance_case(choose):
 @for_all(variance_case, share=0.08)
 def test_variance(device, case):
     check_variance(**built(case))
+
+
+def log_probs_case(choose):
+    shape, is_general = choose.shape(least_rank=1, may_be_empty=False), choose.one_in(3)
+    total = is_general and choose.one_in(2)
+    # The sum of a line's log-probabilities must be in range.
+    ranges = ((-100, 90), (*NOT_FINITE, "0")) if total else ()
+    return {
+        "x": choose.tensor(shape, choose.dtype(), *ranges),
+        "dim": choose.between(-len(shape), len(shape) - 1),
+        "temperature": choose.one_of([1.0, 1.0, 0.3, 7.0]),
+        "softcap": choose.one_of([None, 0.5, 3.0]) if is_general else None,
+        "total": total,
+        "weighted": choose.one_in(2),
+    }
+
+
+@for_all(log_probs_case, share=0.12)
+def test_log_probs(device, case):
+    check_log_probs(**built(case))
+
+
+@for_all(extrema_case, share=0.04)
+def test_logsumexp(device, case):
+    check_logsumexp(case["x"].build(), case["dims"])
+
+
+def topk_case(choose):
+    shape = choose.shape(least_rank=1, most_elements=choose.size(2**13), may_be_empty=False)
+    dim = choose.one_of([shape.index(max(shape))] * 3 + [choose.between(0, len(shape) - 1)])
+    x, k = choose.tensor(shape, choose.dtype()), choose.size(shape[dim])
+    return {"x": x, "k": k, "dim": dim, "largest": choose.one_in(2)}
+
+
+@for_all(topk_case, share=0.06)
+def test_topk(device, case):
+    check_topk(**built(case))
+
+
+def sampling_case(choose):
+    length = choose.size(2**13)
+    return {
+        "x": choose.tensor((choose.between(1, 3), length), choose.dtype()),
+        "temperature": choose.one_of([1.0, 0.7, 30.0, 1e-6, 0.0]),
+        "top_k": choose.one_of([0, choose.size(length), choose.size(length // 40 + 1)]),
+        "top_p": choose.one_of([1.0, 0.9, 0.999, 0.3, 0.0]),
+        "min_p": choose.one_of([0.0, 0.0, 0.1, 1e-20, 1.0]),
+    }
+
+
+@for_all(sampling_case, share=0.08)
+def test_sampling(device, case):
+    check_filter(**built(case))
+    check_sample(**built(case))
 
 
 def groups_case(choose, may_overlap=True):

@@ -15,7 +15,9 @@ from checks import (
     check_variance,
     check_widened_group_norm,
 )
+from logit_checks import check_both_kinds_of_log_probs
 from norm_checks import check_both_norms
+from selection_checks import check_selection
 from support import LAYOUTS, at_odd_offset, ops, shape_id
 
 pytestmark = [
@@ -40,6 +42,12 @@ def test_reductions(shape, kind, place):
     check_extrema(x, [1])
     check_variance(x, [1])
     check_both_norms(x, [1])
+    check_both_kinds_of_log_probs(x, [1])
+
+
+@pytest.mark.parametrize("shape", [(9, 21), (3, 1001), (2, 20_001)], ids=shape_id)
+def test_selection(shape, kind, place):
+    check_selection(place(torch.randn(shape).to(kind)), shape[1] // 20)
 
 
 @LAYOUTS

@@ -192,7 +192,6 @@ def test_a_setting_out_of_range(function, name, value):
         ({"seed": (1, 2), "generator": torch.Generator()}, ValueError, "either seed or generator"),
         ({"step": -1}, RuntimeError, "step must be 0 or more"),
     ],
-    ids=str,
 )
 def test_other_mistakes(keywords, error, message):
     with pytest.raises(error, match=message):

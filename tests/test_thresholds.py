@@ -11,6 +11,7 @@ from checks import (
     check_softmax,
     check_truncated_normal,
 )
+from logit_checks import check_log_probs
 from norm_checks import check_both_norms
 from support import at_odd_offset, channels_last, ops
 
@@ -64,6 +65,7 @@ def test_clusters_and_early_starts(place, kind):
             check_softmax("log_softmax", x, [1])
             check_l2_normalize(x, [1])
             check_both_norms(x, [1])
+            check_log_probs(x, 1)
             check_extrema(x, [1])
         for shape in [(2, 20, 4096), (1, 22, 4099)]:
             x = place(torch.randn(shape).to(kind))

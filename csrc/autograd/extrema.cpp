@@ -1,7 +1,5 @@
 #include "ops/extrema.h"
 
-#include <ATen/TensorSubclassLikeUtils.h>
-
 #include "autograd/node.h"
 #include "ops/backend.h"
 #include "ops/layout.h"
@@ -124,12 +122,6 @@ class Reduction {
   DimOrder order_;
   c10::SymInt outer_ = 1, length_ = 1, inner_ = 1;
 };
-
-bool are_plain_constants(at::TensorList tensors) {
-  return std::none_of(tensors.begin(), tensors.end(), [](const Tensor& tensor) {
-    return at::isTensorSubclassLike(tensor) || needs_grad(tensor) || has_tangent(tensor);
-  });
-}
 
 // With indices, the saved tensors are those. Without, they are the input and then the values.
 template <size_t kEnds, bool kIndexed>

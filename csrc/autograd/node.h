@@ -12,6 +12,7 @@
 //   backward(grads, saved, wanted, options...)   one gradient for each of the kInputs
 #pragma once
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
@@ -169,6 +170,13 @@ bool has_tangent(const Inputs&... inputs) {
 template <class... Inputs>
 bool is_differentiated(const Inputs&... inputs) {
   return needs_grad(inputs...) || has_tangent(inputs...);
+}
+
+// Whether a formula may work on these in place, or on their bits.
+inline bool are_plain_constants(at::TensorList tensors) {
+  return std::none_of(tensors.begin(), tensors.end(), [](const Tensor& tensor) {
+    return at::isTensorSubclassLike(tensor) || is_differentiated(tensor);
+  });
 }
 
 // Forward mode. All three pass an undefined tensor through.

@@ -15,6 +15,12 @@ struct TopKFormula {
   static Tensors backward(const Tensors& grads, const std::array<Tensor, 1>& indices,
                           std::array<bool, 1> /*wanted*/, int64_t dim,
                           const std::vector<c10::SymInt>& shape) {
+    // On the CPU, PyTorch's scatter would make a float32 copy of a 16-bit buffer.
+    if (grads[0].element_size() == 2 && are_plain_constants({grads[0], indices[0]})) {
+      const Tensor spread = grads[0].new_zeros_symint(shape);
+      spread.view(at::kShort).scatter_(dim, indices[0], grads[0].resolve_neg().view(at::kShort));
+      return {spread};
+    }
     return {at::value_selecting_reduction_backward_symint(grads[0], dim, indices[0], shape,
                                                           /*keepdim=*/true)};
   }

@@ -26,8 +26,7 @@ struct LinearGaps {
     return {finite_shift(peak) * splat<V>(0.5), rate + rate};
   }
 
-  NORMOPS_INLINE V half_difference(V x) const { return multiply_add(x, splat<V>(0.5), -half_peak); }
-  NORMOPS_INLINE V of(V x) const { return half_difference(x) * twice_rate; }
+  NORMOPS_INLINE V of(V x) const { return multiply_add(x, splat<V>(0.5), -half_peak) * twice_rate; }
 };
 
 // tanh(u) = 2 sigmoid(2 u) - 1. With e = exp(2 (x - peak) / cap), and the peak's sigmoid and its

@@ -99,12 +99,15 @@ def test_data_moves_128_bits_at_a_time(kernels):
     for kernel, ptx in kernels:
         if re.search("MergeKernel|Standardizer.*Kernel", kernel.name):  # a few values for a strand
             continue
+        if "Accumulate" in kernel.name:  # whose three buffers start at unrelated offsets
+            continue
         if "ColumnKernel" in kernel.name:
             assert re.search(r"cp\.async\S* .*, 16;", ptx), kernel.name
         elif "TruncatedNormal" not in kernel.name:
             assert re.search(r"ld\.global(\.nc)?" + wide, ptx), kernel.name
         if not re.search(
-            "Extrema|StrandMoments|StrandSums|SumDownRows|SumAcrossColumns|Variance(?!Backward)",
+            "Extrema|StrandMoments|StrandSums|SumDownRows|SumAcrossColumns|TopK"
+            "|(Variance|LogProbs)(?!Backward)",
             kernel.name,
         ):
             assert re.search(r"st\.global(\.wb)?" + wide, ptx), kernel.name

@@ -77,6 +77,19 @@ def test_a_layer_norm_reads_again_only_for_its_parameters_gradients(has_bias, la
     assert (traffic.launches, traffic.loaded, traffic.stored) == (launches, loaded, 4)
 
 
+def test_log_probs_read_the_logits_once_each_way():
+    x = torch.ones(2, 2**17, dtype=torch.bfloat16, requires_grad=True)
+
+    def forward(x):
+        return ops.log_probs(x, torch.zeros(2).long(), [1], entropy=True)[2]
+
+    traffic = traffic_of(forward, x)
+    assert (traffic.launches, traffic.loaded, traffic.stored) == (2, 2, 0)
+    entropy = forward(x)
+    traffic = traffic_of(lambda _: entropy.backward(torch.ones(2)), x)
+    assert (traffic.launches, traffic.loaded, traffic.stored) == (1, 2, 2)
+
+
 def test_channels_last_moves_whole_packs():
     """Only those are counted, so an element that went on its own would be missing."""
     x = channels_last(torch.ones(1, 320, 1024, dtype=torch.bfloat16))

@@ -29,8 +29,8 @@ NORMOPS_INLINE S step_of(int64_t target, int64_t first_class) {
 // Of gaps that are each some `distance` times one factor.
 template <class V>
 struct GapSums {
-  V maxima;  // their number. Their terms would swamp the others, and are NaN if they are infinite.
-  V others;
+  // The number and the terms of all but the maxima, whose terms would swamp these, or be NaN.
+  V count, terms;
   V distances;  // each times its term
 
   static NORMOPS_INLINE GapSums none() { return {-V{}, -V{}, -V{}}; }
@@ -39,18 +39,19 @@ struct GapSums {
   NORMOPS_INLINE GapSums with(V x, V peak, V distance, V factor) const {
     const V term = exp_term(distance, factor);
     const V finite = larger(splat<V>(-1e30), distance);  // or its term's 0 would give NaN
-    return {add_unless(x != peak, maxima, splat<V>(1)), add_unless(x == peak, others, term),
+    const auto is_maximum = x == peak;
+    return {add_unless(is_maximum, count, splat<V>(1)), add_unless(is_maximum, terms, term),
             kHasEntropy ? multiply_add(term, finite, distances) : distances};
   }
 
-  NORMOPS_INLINE LogitSums<V> state(V peak, V rate, V factor) const {
-    return {{peak, (maxima - 1) + others}, -distances * factor, rate};
+  NORMOPS_INLINE LogitSums<V> state(V length, V peak, V rate, V factor) const {
+    return {{peak, (length - count - 1) + terms}, -distances * factor, rate};
   }
 };
 
 template <class V>
 NORMOPS_INLINE GapSums<V> merge(GapSums<V> a, GapSums<V> b) {
-  return {a.maxima + b.maxima, a.others + b.others, a.distances + b.distances};
+  return {a.count + b.count, a.terms + b.terms, a.distances + b.distances};
 }
 
 // Numbers rather than vectors, which a pass would have to be aligned for.
@@ -87,8 +88,9 @@ struct LogProbs : Pass {
     } else {
       const V rate = splat<V>(scale.rate);
       const auto shifts = shifts_of(slice, peaks);
-      const auto summarize = [&](Peak<V> peak, GapSums<V> sums)
-                                 NORMOPS_BODY { return sums.state(peak.value, rate, rate + rate); };
+      const auto summarize = [&](Peak<V> peak, GapSums<V> sums) NORMOPS_BODY {
+        return sums.state(splat<V>(slice.length()), peak.value, rate, rate);
+      };
       return slice.each(
           summarize, peaks,
           results.entropy ? sum_gaps<true>(slice, shifts) : sum_gaps<false>(slice, shifts));
@@ -127,9 +129,7 @@ struct LogProbs : Pass {
   NORMOPS_KERNEL_CODE auto sum_gaps(const Slice& slice, const Shifts& shifts) const {
     const auto absorb = [rate = scale.rate](GapSums<V> sums, Element<V> element,
                                             V peak) NORMOPS_BODY {
-      const LinearGaps<V> gaps{peak / 2, splat<V>(2 * rate)};
-      return sums.template with<kHasEntropy>(element.x, peak, gaps.half_difference(element.x),
-                                             gaps.twice_rate);
+      return sums.template with<kHasEntropy>(element.x, peak, element.x - peak, splat<V>(rate));
     };
     return slice.reduce_costly(StartFrom<GapSums<V>>{}, absorb, shifts);
   }
@@ -153,8 +153,8 @@ struct LogProbs : Pass {
     };
     const auto summarize = [&](Peak<V> peak, GapSums<V> sums, SumPair<V> totals) NORMOPS_BODY {
       const LogitScale<V> own = scale.spread();
-      return State{sums.state(peak.value, own.rate, splat<V>(1)), own.cap, totals.first,
-                   totals.second};
+      return State{sums.state(splat<V>(slice.length()), peak.value, own.rate, splat<V>(1)), own.cap,
+                   totals.first, totals.second};
     };
     const auto sums =
         slice.reduce_costly(StartFrom<GapSums<V>>{}, absorb, shifts_of(slice, peaks), gaps);

@@ -14,10 +14,11 @@ template <class S>
 struct SievePlan {
   static constexpr int kLanes = kWidth<Vector<S>>;
   static constexpr int64_t kLeastDepth = 4;
+  static constexpr int64_t kRun = 16 * kLanes;
 
   int64_t depth;  // vectors in a segment. At 1 there are no maxima, and the bound is exact.
   int64_t maxima;
-  int64_t candidates;  // room for those that pass the bound, and for k more
+  int64_t candidates;  // room for those that pass the bound, and for k and a run more
   int64_t searched;    // room to search either
 
   // A maximum costs about twice what reading a vector again does.
@@ -28,7 +29,7 @@ struct SievePlan {
     depth = std::min(balanced, vectors / divide_up(2 * k, kLanes));
     depth = depth < kLeastDepth ? 1 : depth;
     maxima = depth == 1 ? 0 : divide_up(vectors, depth) * kLanes;
-    candidates = std::min(length, k * depth + k) + 2 * kLanes;
+    candidates = std::min(length, k * depth + k + kRun) + kLanes;
     searched = std::max(candidates, (depth == 1 ? length : maxima) + kLanes);
   }
 

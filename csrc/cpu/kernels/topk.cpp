@@ -54,14 +54,15 @@ const IndexOf<S>* find_top(const ElementKeys<T> row, int64_t k, const SievePlan<
   // Once k are found, a later key must pass the bound to displace one.
   IndexOf<S> least = bound;
   sieve.for_each_reaching(least, [&](Range segment) NORMOPS_BODY {
-    for_each_vector(row, segment, [&](KeyVector<S> keys, int64_t i) NORMOPS_BODY {
-      const auto chosen = keys >= least;
-      found.keys.append(keys, chosen);
-      found.steps.append(lane_numbers<Vector<S>>() + static_cast<IndexOf<S>>(i), chosen);
-      if (found.keys.count >= k) {
-        least = bound + 1;
-      }
-    });
+    for (int64_t first = segment.begin; first < segment.end; first += SievePlan<S>::kRun) {
+      const Range run{first, std::min(first + SievePlan<S>::kRun, segment.end)};
+      for_each_vector(row, run, [&](KeyVector<S> keys, int64_t i) NORMOPS_BODY {
+        const auto chosen = keys >= least;
+        found.keys.append(keys, chosen);
+        found.steps.append(lane_numbers<Vector<S>>() + static_cast<IndexOf<S>>(i), chosen);
+      });
+      least = found.keys.count < k ? bound : bound + 1;
+    }
     return true;
   });
   IndexOf<S>* spare = room + plan.maxima + plan.candidates;

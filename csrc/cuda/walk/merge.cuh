@@ -13,8 +13,9 @@ template <class Job>
 struct MergeKernel {
   static constexpr int kMostThreads = kBlockThreads;
   static constexpr int kLeastBlocks = 4;
-  static constexpr int kBatch = 4;  // states whose loads are in flight together
   using State = typename Job::State;
+  // States whose loads are in flight together, as far as the registers go.
+  static constexpr int kBatch = sizeof(State) <= 24 ? 4 : 2;
 
   Job job;
   int64_t lines, count;
