@@ -4,7 +4,8 @@ These are op handlers, since ``register_sharding`` cannot change ``num_groups`` 
 an in-place op to return its input, and leaves lists of dims out of its cache key.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -16,6 +17,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from torch_normops._dtensor.rules import RULES, DimMap, Sharding
+from torch_normops._dtensor.split import SPLIT_OPERATORS
+from torch_normops._dtensor.split.lines import SplitLines
 from torch_normops._ops import OPERATORS
 from torch_normops._ops._description import Arguments, Operator, Role
 
@@ -38,7 +41,8 @@ def _handle(operator: Operator, op: OpOverload, args: Sequence[Any], kwargs: Arg
     def wrap(shard: Tensor | None, like: Tensor, role: Role) -> DTensor | None:
         if shard is None:  # a gradient that is not wanted
             return None
-        placements = _follow(kept, sharding.dims[role], Partial())
+        if_missing = Replicate() if role is Role.PER_LINE else Partial()
+        placements = _follow(kept, sharding.dims[role], if_missing)
         return DTensor.from_local(
             shard, leader.device_mesh, placements, shape=like.shape, stride=like.stride()
         )
@@ -60,11 +64,24 @@ def _run_on_shards(
         if arguments[name] is not None
     }
     local = {name: tensor.to_local() for name, tensor in moved.items()}
-    results = op(**arguments | local | sharding.local_arguments)
+    run = _for_shards(operator, moved[operator.leader], sharding.split)
+    results = run(**arguments | local | sharding.local_arguments)
     if op._schema.is_mutable and moved[operator.leader] is not leader:
         written = _redistributed(moved[operator.leader], leader.placements)
         leader.to_local().copy_(written.to_local())
     return _as_list(results)
+
+
+def _for_shards(operator: Operator, leader: DTensor, dims: Sequence[int]) -> Callable[..., Any]:
+    """The op itself, unless the lines along ``dims`` are split between ranks."""
+    cuts = [
+        mesh_dim
+        for mesh_dim, placement in enumerate(leader.placements)
+        if getattr(placement, "dim", None) in dims and leader.device_mesh.size(mesh_dim) > 1
+    ]
+    if not cuts or (count := math.prod(leader.size(dim) for dim in dims)) == 0:
+        return operator.op
+    return partial(SPLIT_OPERATORS[operator.name], SplitLines(leader, cuts, dims, count))
 
 
 def _on_one_mesh(op: OpOverload, arguments: Arguments) -> Arguments:

@@ -1,16 +1,17 @@
-"""The dims along which an operator can run on shards without communication.
+"""The dims along which an operator can run on shards, without gathering them.
 
 Its first tensor leads. A rule says where each dim of that one which may stay sharded is found in a
 tensor of each role.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch.distributed.tensor import DTensor, Shard
 
 from torch_normops._dims import ascending
+from torch_normops._dtensor.split import SPLIT_OPERATORS
 from torch_normops._ops._description import Arguments, Lines, Operator, Role, has_sample_parameters
 
 DimMap = dict[int, int]
@@ -18,9 +19,13 @@ DimMap = dict[int, int]
 
 @dataclass(frozen=True)
 class Sharding:
-    """An argument that lacks a sharded dim is replicated. A result that does is a partial sum."""
+    """An argument that lacks a sharded dim is replicated, and so is a result for each line.
+
+    Any other result that lacks one is a partial sum.
+    """
 
     dims: dict[Role, DimMap]
+    split: Sequence[int] = ()  # the dims which, if they are sharded, split lines between ranks
     local_arguments: Arguments = field(default_factory=dict)  # those that differ for a shard
 
 
@@ -29,8 +34,14 @@ def _along_dims(operator: Operator, arguments: Arguments) -> Sharding:
     reduced = ascending(operator.name, arguments[operator.dims], rank)
     kept = {dim: dim for dim in range(rank) if dim not in reduced}
     shrunk = kept if arguments.get("keepdim") else {dim: place for place, dim in enumerate(kept)}
-    by_position = {0: 0} if has_sample_parameters(arguments, len(reduced)) else {}
-    return Sharding({Role.FULL: kept, Role.PER_LINE: shrunk, Role.PER_POSITION: by_position})
+    split = reduced if operator.name in SPLIT_OPERATORS else []
+    if has_sample_parameters(arguments, len(reduced)):
+        by_position = {dim: dim for dim in (0, *split)}
+    else:
+        by_position = {dim: place for place, dim in enumerate(split)}
+    full = kept | {dim: dim for dim in split}
+    dims = {Role.FULL: full, Role.PER_LINE: shrunk, Role.PER_POSITION: by_position}
+    return Sharding(dims, split)
 
 
 def _channel_shards(input: DTensor, groups: int) -> int:
@@ -50,8 +61,15 @@ def _in_groups(operator: Operator, arguments: Arguments) -> Sharding:
     shards = _channel_shards(input, groups)
     by_group, by_channel = ({0: 0, 1: 1}, {1: 0}) if shards > 1 else ({0: 0}, {})
     by_channel = by_group if has_sample_parameters(arguments, 1) else by_channel
-    dims = {Role.FULL: by_group, Role.PER_LINE: by_group, Role.PER_CHANNEL: by_channel}
-    return Sharding(dims, {"num_groups": groups // shards} if "num_groups" in arguments else {})
+    pixels = range(2, input.dim())
+    full = by_group | {dim: dim for dim in pixels}
+    # With given statistics, no pixel depends on another.
+    measures = operator.name in SPLIT_OPERATORS and not arguments.get("statistics_given")
+    return Sharding(
+        {Role.FULL: full, Role.PER_LINE: by_group, Role.PER_CHANNEL: by_channel},
+        pixels if measures and input.size(1) > 0 else (),
+        {"num_groups": groups // shards} if "num_groups" in arguments else {},
+    )
 
 
 def _replicated(operator: Operator, arguments: Arguments) -> Sharding:

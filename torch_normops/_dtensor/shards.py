@@ -14,9 +14,24 @@ _NEUTRAL = {"sum": 0, "product": 1}
 
 def boxes(tensor: DTensor) -> Iterator[tuple[Tensor, list[int]]]:
     """Views that make up the local shard, each with the global index of its first element."""
-    coordinate = tensor.device_mesh.get_coordinate()
-    if coordinate is None:
+    if tensor.device_mesh.get_coordinate() is None:
         return
+    local = tensor.to_local()
+    for box in itertools.product(*map(_with_local_slices, _runs(tensor))):
+        yield local[tuple(where for where, _ in box)], [run.start for _, run in box]
+
+
+def global_indices(tensor: DTensor, dim: int, indices: Tensor) -> Tensor:
+    """Where these indices along ``dim`` of the local shard are in the whole tensor."""
+    moved = indices
+    for where, run in _with_local_slices(_runs(tensor)[dim]):
+        moved = moved.where(indices < where.start, indices + (run.start - where.start))
+    return moved
+
+
+def _runs(tensor: DTensor) -> list[list[range]]:
+    """For each dim, the global indices that the local shard holds, which ascend."""
+    coordinate = tensor.device_mesh.get_coordinate() or ()
     runs = [[range(size)] for size in tensor.shape]
     for placement, count, index in zip(
         tensor.placements, tensor.device_mesh.shape, coordinate, strict=True
@@ -36,8 +51,7 @@ def boxes(tensor: DTensor) -> Iterator[tuple[Tensor, list[int]]]:
             f"the local shard of a DTensor of shape {list(tensor.shape)} with placements "
             f"{tensor.placements} must have shape {shape} on this rank, but got {list(local.shape)}"
         )
-    for box in itertools.product(*map(_with_local_slices, runs)):
-        yield local[tuple(where for where, _ in box)], [run.start for _, run in box]
+    return runs
 
 
 def neutral_value(tensor: DTensor) -> int | None:
