@@ -1,7 +1,6 @@
 """What each rank runs for test_distributed.py. All ranks start from the same random seed."""
 
 import copy
-import itertools
 import math
 from contextlib import nullcontext
 
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from calls import ALL_CALLS, caller
+from sharding import CALLS, collectives, layouts, operands, spread, strided, whole, with_gradients
 from support import largest_allocation, ops
 from switching import calls, ours, small_network
 from torch.distributed.fsdp import fully_shard
@@ -17,83 +17,18 @@ from torch.distributed.tensor import (
     DeviceMesh,
     DTensor,
     Partial,
-    Replicate,
     Shard,
-    distribute_tensor,
 )
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import loss_parallel
-from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import torch_normops
-from torch_normops import functional
 from torch_normops.random import key_counter, truncated_normal, truncated_normal_
 
 SEED = (3, 4)
-# Uneven on every mesh; with three ranks, the last has no sample at all.
-SHAPE = (2, 24, 5)
-# Each call, and the dims that may be sharded without communication.
-CALLS = [
-    (lambda x, w, b: ops.group_norm(x, 12, w, b, 1e-5, "silu"), {0, 1}),
-    (lambda x, w, b: functional.group_norm(x, 1, None, b), {0}),
-    (lambda x, w, b: ops.softmax(x, [-1]), {0, 1}),
-    (lambda x, w, b: functional.softmax(x, 1), {0, 2}),
-    (lambda x, w, b: ops.log_softmax(x, [0, 1]), {2}),
-    (lambda x, w, b: ops.l2_normalize(x, [-1, 0], 0.1), {1}),
-    (lambda x, w, b: ops.l2_normalize(x), set()),
-    (lambda x, w, b: functional.log_softmax(x, (0, 2)), {1}),
-    (lambda x, w, b: functional.layer_norm(x, [24], w, b, dim=1), {0, 2}),
-    (lambda x, w, b: ops.add_rms_norm(x, x.cos(), [1], w, None, 0.1, "silu", 1.0), {0, 2}),
-    (lambda x, w, b: functional.instance_norm(x, weight=w), {0, 1}),
-    (lambda x, w, b: ops.reduce_max(x, [1]), {0, 2}),
-    (lambda x, w, b: ops.reduce_min(x, [2, 0], True), {1}),
-    (lambda x, w, b: ops.reduce_minmax(x, [0]), {1, 2}),
-    (lambda x, w, b: ops.amax(x, [1]), {0, 2}),
-    (lambda x, w, b: ops.amin(x, [-1], True), {0, 1}),
-    (lambda x, w, b: ops.aminmax(x, [0, 1]), {2}),
-    (lambda x, w, b: (functional.max(x), functional.min(x)), set()),
-    (lambda x, w, b: (functional.normalize(x, dim=2), functional.argmax(x, 2)), {0, 1}),
-]
-
-
-def collectives(counts):
-    return [name for name in counts if "c10d" in name or name.startswith("gloo:")]
-
-
-def layouts(mesh, rank):
-    choices = [Replicate(), *map(Shard, range(rank))]
-    return itertools.combinations_with_replacement(choices, mesh.ndim)
-
-
-def strided(mesh, dim):
-    """As FSDP2 shards a dim that tensor parallelism has sharded first, if the mesh has two dims."""
-    return [_StridedShard(dim, split_factor=2), Shard(dim)][-mesh.ndim :]
-
-
-def spread(tensor, mesh, placements=None):
-    return distribute_tensor(tensor.detach().clone(), mesh, placements, src_data_rank=None)
-
-
-def whole(results):
-    return [result.full_tensor() for result in tree_leaves(results)]
-
-
-def with_gradients(call, *arguments):
-    arguments = [argument.requires_grad_() for argument in arguments]
-    results = tree_leaves(call(*arguments))
-    outputs = [result for result in results if result.requires_grad]
-    grads = torch.autograd.grad(
-        outputs, arguments, [output.detach().cos() for output in outputs], allow_unused=True
-    )
-    return results + [grad for grad in grads if grad is not None]
-
-
-def operands():
-    # Rounded, so that there are ties, also between shards.
-    return [torch.randn(shape).double().round(decimals=1) for shape in (SHAPE, 24, 24)]
 
 
 def operators_and_gradients(mesh):
@@ -113,7 +48,9 @@ def operators_and_gradients(mesh):
 def every_sample_call(mesh):
     """With each tensor sharded along each of its dims in turn."""
     for name, make_arguments in ALL_CALLS:
-        arguments = make_arguments()
+        arguments = list(make_arguments())
+        if name == "_group_norm_backward":  # split images are measured again
+            arguments[3:5] = ops.group_norm(*arguments[5:7])[1:]
         tensors = {i: a.detach() for i, a in enumerate(arguments) if isinstance(a, torch.Tensor)}
         expected = caller(name)(
             *(tensors[i].clone() if i in tensors else a for i, a in enumerate(arguments))
@@ -247,7 +184,7 @@ def ranks_outside_the_mesh(mesh):
 
 def compiled_operators(mesh):
     x, weight, bias = operands()
-    for call, _ in (CALLS[0], CALLS[3]):
+    for call, _ in (CALLS[0], CALLS[2]):
         compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
         arguments = (
             spread(x, mesh, [Shard(1)] * mesh.ndim),

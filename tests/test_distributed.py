@@ -22,6 +22,13 @@ CASES = {
     "partial_and_strided_input": [(2, 2)],
     "in_place_group_norm": [(3,), (2, 2)],
     "bad_arguments": [(2,)],
+    "only_numbers_for_each_line_cross": [(2, 2)],
+    "accuracy_of_split_lines": [(3,)],
+    "extrema_of_split_lines": [(3,), (2, 2)],
+    "layout_of_split_lines": [(2,)],
+    "bits_of_split_lines": [(2,)],
+    "second_derivatives_of_split_lines": [(2,)],
+    "compiled_split_lines": [(3,)],
     "communication_under_override": [(2,)],
     "seeded_fill": [(1,), *MESHES],
     "unseeded_fill": MESHES,
@@ -37,16 +44,16 @@ PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.testing
 
 def run_rank(rank, shape, store, check):
     import distributed_checks
+    import split_line_checks
 
+    run = (vars(distributed_checks) | vars(split_line_checks))[check]
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=math.prod(shape))
     names = ("outer", "inner")[: len(shape)]
     with torch_normops.strict():
-        getattr(distributed_checks, check)(
-            dist.init_device_mesh("cpu", shape, mesh_dim_names=names)
-        )
+        run(dist.init_device_mesh("cpu", shape, mesh_dim_names=names))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -5,7 +5,7 @@ an in-place op to return its input, and leaves lists of dims out of its cache ke
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -31,18 +31,19 @@ def _handle(operator: Operator, op: OpOverload, args: Sequence[Any], kwargs: Arg
 
     sharding = RULES[operator.lines](operator, arguments)
     leader = arguments[operator.leader]
-    kept = _follow(leader.placements, sharding.dims[operator.tensors[operator.leader]], Replicate())
+    kept = _follow(leader.placements, sharding.dims[operator.tensors[operator.leader]])
     if leader.device_mesh.get_coordinate() is None:  # this rank holds no part of the tensors
         empty = partial(leader.to_local().new_empty, 0)
         shards = [None if like is None else empty(dtype=like.dtype) for like in templates]
     else:
         shards = _run_on_shards(operator, arguments, sharding, kept)
 
+    not_split = set(range(leader.dim())) - set(sharding.split)
+
     def wrap(shard: Tensor | None, like: Tensor, role: Role) -> DTensor | None:
         if shard is None:  # a gradient that is not wanted
             return None
-        if_missing = Replicate() if role is Role.PER_LINE else Partial()
-        placements = _follow(kept, sharding.dims[role], if_missing)
+        placements = _follow(kept, sharding.dims[role], summed=not_split)
         return DTensor.from_local(
             shard, leader.device_mesh, placements, shape=like.shape, stride=like.stride()
         )
@@ -59,7 +60,7 @@ def _run_on_shards(
     if op._schema.is_mutable and any(placement.is_partial() for placement in leader.placements):
         raise RuntimeError(f"{op}: input must not be Partial, but got {leader.placements}")
     moved = {
-        name: _redistributed(arguments[name], _follow(kept, sharding.dims[role], Replicate()))
+        name: _redistributed(arguments[name], _follow(kept, sharding.dims[role]))
         for name, role in operator.tensors.items()
         if arguments[name] is not None
     }
@@ -117,7 +118,7 @@ def _as_list(results: Any) -> list[Any]:
 
 
 def _follow(
-    placements: Sequence[Placement], dims: DimMap, if_missing: Placement
+    placements: Sequence[Placement], dims: DimMap, summed: Collection[int] = ()
 ) -> tuple[Placement, ...]:
     """The placements of a tensor that has the leader's ``dims``, for these of the leader."""
 
@@ -125,7 +126,7 @@ def _follow(
         if not isinstance(placement, Shard | _StridedShard):
             return Replicate()
         if placement.dim not in dims:
-            return if_missing
+            return Partial() if placement.dim in summed else Replicate()
         if isinstance(placement, _StridedShard):
             return _StridedShard(dims[placement.dim], split_factor=placement.split_factor)
         return Shard(dims[placement.dim])

@@ -19,9 +19,10 @@ DimMap = dict[int, int]
 
 @dataclass(frozen=True)
 class Sharding:
-    """An argument that lacks a sharded dim is replicated, and so is a result for each line.
+    """An argument that lacks a sharded dim is replicated.
 
-    Any other result that lacks one is a partial sum.
+    A result that lacks one is a partial sum, unless the dim splits lines: the ranks have then
+    merged it.
     """
 
     dims: dict[Role, DimMap]

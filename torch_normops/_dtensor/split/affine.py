@@ -36,7 +36,10 @@ class Affine:
         return self._from_channels(output)
 
     def backward(self, grad_output: Tensor, wanted: Sequence[bool]) -> list[Any]:
-        """The gradients of the standardized values, the weight and the bias, or None."""
+        """The gradients of the standardized values, the weight and the bias, or None.
+
+        They are not yet rounded, and the last two are flat for each sample.
+        """
         grad, *sums = ops._group_norm_backward(
             self._to_channels(grad_output.to(self._input.dtype)),
             *(None, None, *self._unit_statistics(1), self._input, 1),
@@ -44,10 +47,7 @@ class Affine:
             statistics_given=True,
             **self._kernel_options(),
         )
-        return [grad if grad is None else self._from_channels(grad)] + [
-            total if total is None else total.reshape(parameter.shape).to(parameter.dtype)
-            for total, parameter in zip(sums, list[Any](self._options[:2]), strict=True)
-        ]
+        return [grad if grad is None else self._from_channels(grad), *sums]
 
     def _to_channels(self, shard: Tensor) -> Tensor:
         samples = shard if self._has_samples else shard[None]

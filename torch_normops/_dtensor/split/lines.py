@@ -36,6 +36,8 @@ class SplitLines:
 
     def gathered(self, *numbers: Tensor) -> Sequence[Tensor]:
         """Each with a new last dim, for the ranks. The first of them has the largest shard."""
+        if not numbers:
+            return ()
         mesh = self.whole.device_mesh
         placements = [Shard(0) if dim in self.cuts else Replicate() for dim in range(mesh.ndim)]
         by_rank = DTensor.from_local(torch.stack(numbers)[None], mesh, placements).full_tensor()

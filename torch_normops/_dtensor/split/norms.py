@@ -38,9 +38,14 @@ class _Standardized:
         return self.line.divide_(grad.sub_(self.values * projection), self.divisor)
 
 
-def _layer_norm(
-    centered: bool, lines: SplitLines, input: Tensor, dim: Any, **given: Any
-) -> Tensor:
+def _like_parameters(grads: Sequence[Tensor | None], options: Options) -> list[Tensor | None]:
+    return [
+        None if grad is None or own is None else grad.reshape(own.shape).to(own.dtype)
+        for grad, own in zip(grads, options[:2], strict=True)
+    ]
+
+
+def _layer_norm(centered: bool, lines: SplitLines, input: Tensor, dim: Any, **given: Any) -> Tensor:
     options = Options(**given)
     standardized = _Standardized(lines, input, centered, options.eps)
     return like(input, Affine(standardized.values, lines.dims, options).forward())
@@ -70,7 +75,7 @@ def _layer_norm_backward(
     if grad is not None:
         grad = standardized.backward_(grad)
         grad = like(input, grad if grad_sum is None else grad.add_(grad_sum))
-    return [grad, *of_parameters]
+    return [grad, *_like_parameters(of_parameters, options)]
 
 
 def _in_groups(images: Tensor, groups: int) -> Tensor:
@@ -126,13 +131,20 @@ def _group_norm_backward(
     groups, count = _standardized_groups(lines, input, num_groups, options.eps)
     affine = Affine(groups.values.flatten(1, 2), [1], options)
     grad, *of_parameters = affine.backward(grad_output, output_mask)
+    # As partial sums, 16-bit ones would be rounded on every rank.
+    totals = iter(lines.added(*(each.double() for each in of_parameters if each is not None)))
+    of_parameters = _like_parameters(
+        [each if each is None else next(totals) for each in of_parameters], options
+    )
     if grad is None:
         return [None, *of_parameters]
     grad, line = groups.backward_(_in_groups(grad, num_groups)), groups.line
     if grad_mean is not None:
         grad.add_(grad_mean.reshape(line.scale.shape) / count)
     if grad_variance is not None:
-        slope = grad_variance.reshape(line.scale.shape) * (groups.divisor / line.scale * (2 / count))
+        slope = grad_variance.reshape(line.scale.shape) * (
+            groups.divisor / line.scale * (2 / count)
+        )
         grad.add_(groups.values * line.narrowed(slope))
     return [like(input, grad.flatten(1, 2)), *of_parameters]
 

@@ -1,8 +1,7 @@
-"""Softmax of split lines: that of each rank's part, times the part's share of the probability."""
+"""Softmax and log-softmax of split lines."""
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +12,29 @@ from torch_normops._library import ops
 from torch_normops._ops._results import like, widened
 
 
-def log_share(lines: SplitLines, peak: Tensor, log_sum: Tensor) -> Tensor:
+def _softmax(lines: SplitLines, input: Tensor, dtype: torch.dtype | None, **_: Any) -> Tensor:
+    logits = input.to(dtype or input.dtype)
+    (peaks,) = lines.gathered(*lines.fold(ops.amax, logits, [-math.inf]))
+    powers = (logits - widened(peaks).amax(-1)).exp_()
+    return like(input, powers.div_(*lines.sums(powers)), dtype)
+
+
+def _log_softmax(
+    lines: SplitLines, input: Tensor, axes: list[int], dtype: torch.dtype | None
+) -> Tensor:
+    """That of this rank's part, plus the logarithm of the part's share of the probability."""
+    logits = input.to(dtype or input.dtype)
+    own = ops.log_softmax(logits, axes, torch.promote_types(logits.dtype, torch.float32))
+    (peak,), (at_peak,) = (lines.fold(ops.amax, each, [-math.inf]) for each in (logits, own))
+    share = _log_share(lines, peak, -at_peak)
+    own.masked_fill_(peak == -math.inf, -math.inf)  # alone, such a part gives NaN
+    return like(input, own.add_(share.to(own.dtype)), dtype)
+
+
+def _log_share(lines: SplitLines, peak: Tensor, log_sum: Tensor) -> Tensor:
     """Of the line's sum of exponentials, for a rank whose own is ``exp(peak + log_sum)``.
 
-    The two are apart, since a large peak would take the other's digits.
+    The two come apart, since a large peak would take the other's digits.
     """
     peak, log_sum = peak.double(), log_sum.double().masked_fill(peak == -math.inf, 0)
     peaks, log_sums = lines.gathered(peak, log_sum)
@@ -24,24 +42,6 @@ def log_share(lines: SplitLines, peak: Tensor, log_sum: Tensor) -> Tensor:
     masses = (peaks - top[..., None]) + log_sums
     # Taken from the largest share's logarithm, a share of nearly 1 keeps its distance from that.
     return ((peak - top) + log_sum - masses.amax(-1)) + ops.log_softmax(masses, [-1]).amax(-1)
-
-
-def _forward(
-    logarithmic: bool,
-    lines: SplitLines,
-    input: Tensor,
-    axes: list[int],
-    dtype: torch.dtype | None,
-) -> Tensor:
-    logits = input.to(dtype or input.dtype)
-    wide = torch.promote_types(logits.dtype, torch.float32)
-    own = (ops.log_softmax if logarithmic else ops.softmax)(logits, axes, wide)
-    (peak,), (at_peak,) = (lines.fold(ops.amax, each, [-math.inf]) for each in (logits, own))
-    share = log_share(lines, peak, -at_peak if logarithmic else -at_peak.double().log())
-    # A part that is all -inf has given NaN.
-    own.masked_fill_(peak == -math.inf, -math.inf if logarithmic else 0)
-    output = own.add_(share.to(wide)) if logarithmic else own.mul_(share.exp().to(wide))
-    return like(input, output, dtype)
 
 
 def _backward(
@@ -64,8 +64,8 @@ def _log_backward(
 
 
 SPLIT_OPERATORS: dict[str, Callable[..., Any]] = {
-    "softmax": partial(_forward, False),
-    "log_softmax": partial(_forward, True),
+    "softmax": _softmax,
+    "log_softmax": _log_softmax,
     "_softmax_backward": _backward,
     "_log_softmax_backward": _log_backward,
 }
