@@ -12,6 +12,7 @@ from calls import ALL_CALLS, caller
 from sharding import CALLS, collectives, layouts, operands, spread, strided, whole, with_gradients
 from support import largest_allocation, ops
 from switching import calls, ours, small_network
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCachePickler
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import (
     DeviceMesh,
@@ -23,9 +24,11 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_normops
+from torch_normops._linear.autograd import settled
+from torch_normops._linear.operators import gradients_in
 from torch_normops.random import key_counter, truncated_normal, truncated_normal_
 
 SEED = (3, 4)
@@ -45,6 +48,15 @@ def operators_and_gradients(mesh):
             assert is_free != bool(collectives(counts)), case
 
 
+def settled_backward(*arguments):
+    """Its last six results mean something only together. In 16 bits, products round by shard."""
+    widened = tree_map_only(
+        torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, arguments
+    )
+    results = ops._linear_log_probs_backward(*widened)
+    return results[:4], settled(gradients_in(results), 1, torch.float64, overwrites=False)
+
+
 def every_sample_call(mesh):
     """With each tensor sharded along each of its dims in turn."""
     for name, make_arguments in ALL_CALLS:
@@ -52,7 +64,8 @@ def every_sample_call(mesh):
         if name == "_group_norm_backward":  # split images are measured again
             arguments[3:5] = ops.group_norm(*arguments[5:7])[1:]
         tensors = {i: a.detach() for i, a in enumerate(arguments) if isinstance(a, torch.Tensor)}
-        expected = caller(name)(
+        call = caller(name, settled_backward if name == "_linear_log_probs_backward" else None)
+        expected = call(
             *(tensors[i].clone() if i in tensors else a for i, a in enumerate(arguments))
         )
         for sharded, tensor in tensors.items():
@@ -62,7 +75,7 @@ def every_sample_call(mesh):
                     for i, a in enumerate(arguments)
                 ]
                 case = f"{name}, argument {sharded} on {placements}"
-                results = whole(caller(name)(*given))
+                results = whole(call(*given))
                 assert_close(results, tree_leaves(expected), msg=lambda t, c=case: f"{c}: {t}")
 
 
@@ -193,6 +206,14 @@ def compiled_operators(mesh):
         )
         results = with_gradients(compiled, *arguments)
         assert_close(whole(results), with_gradients(call, x, weight, bias))
+
+
+def compile_caches(mesh):
+    """Even shards have one shape on every rank, but other offsets in their compiled graphs."""
+    x, keys = spread(torch.ones(4), mesh, [Shard(0)]), [None] * mesh.size()
+    graph = torch.fx.symbolic_trace(lambda x: x)
+    dist.all_gather_object(keys, AOTAutogradCachePickler(graph).get_hash(x))
+    assert len(set(keys)) == mesh.size()
 
 
 def losses_of(model):

@@ -1,15 +1,23 @@
 """Calls, placements and probes for the checks that run on every rank."""
 
 import itertools
+import math
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
+import checks
+import logit_checks
+import norm_checks
 import torch
 from support import ops
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_normops import functional
+from torch_normops._ops import OPERATORS
 
 # Uneven on every mesh; with three ranks, the last has no sample at all.
 SHAPE = (2, 24, 5)
@@ -29,6 +37,7 @@ CALLS = [
     (lambda x, w, b: ops.add_layer_norm(x, x.cos(), [1, 2], None, None, 0.1, "gelu"), {0}),
     (lambda x, w, b: functional.var_mean(x, (1, 2)), {0}),
     (lambda x, w, b: ops.std_mean(x, [0, 1], 0.5, True), {2}),
+    (lambda x, w, b: functional.logsumexp(x, (1, 2)), {0}),
     (lambda x, w, b: ops.reduce_max(x, [1]), {0, 2}),
     (lambda x, w, b: ops.reduce_min(x, [2, 0], True), {1}),
     (lambda x, w, b: ops.reduce_minmax(x, [0]), {1, 2}),
@@ -59,12 +68,12 @@ def spread(tensor, mesh, placements=None):
 
 
 def whole(results):
-    return [result.full_tensor() for result in tree_leaves(results)]
+    return [r if r is None else r.full_tensor() for r in tree_leaves(results)]
 
 
 def with_gradients(call, *arguments):
     arguments = [argument.requires_grad_() for argument in arguments]
-    results = tree_leaves(call(*arguments))
+    results = [result for result in tree_leaves(call(*arguments)) if result is not None]
     outputs = [result for result in results if result.requires_grad]
     grads = torch.autograd.grad(
         outputs, arguments, [output.detach().cos() for output in outputs], allow_unused=True
@@ -77,15 +86,35 @@ def operands(shape=SHAPE):
     return [torch.randn(size).double().round(decimals=1) for size in (shape, shape[1], shape[1])]
 
 
-class Traffic(TorchDispatchMode):
-    """Counts the bytes that this rank hands to collectives."""
+def on_mesh(mesh, placements, x, *parameters):
+    return spread(x, mesh, placements), *(spread(parameter, mesh) for parameter in parameters)
 
-    bytes = 0
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented  # so that this sees what it does with its shards
-        is_collective = "c10d" in func.namespace or func.namespace == "_dtensor"
-        if is_collective and not func.__name__.startswith(("wait", "_wrap")):
-            self.bytes += sum(a.nbytes for a in tree_leaves(args) if isinstance(a, torch.Tensor))
-        return func(*args, **(kwargs or {}))
+@contextmanager
+def checks_split(mesh, placements):
+    """Makes the kernels' own checks shard each operator's input, and gather its results."""
+
+    def call(op, input, *args, **kwargs):
+        replicated = partial(DTensor.from_local, device_mesh=mesh)
+        input = replicated(input).redistribute(placements=placements)
+        results = op(input, *tree_map_only(torch.Tensor, replicated, args), **kwargs)
+        return tree_map_only(DTensor, DTensor.full_tensor, results)
+
+    split = SimpleNamespace(**{name: partial(call, each.op) for name, each in OPERATORS.items()})
+    with ExitStack() as stack:
+        for module in (checks, logit_checks, norm_checks):
+            stack.enter_context(mock.patch.object(module, "ops", split))
+        yield
+
+
+def bytes_sent(call, *arguments):
+    """What this rank hands to gloo in a forward and a backward pass, also inside an operator."""
+    sizes = {"double": 8, "long int": 8, "float": 4}
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        with_gradients(call, *arguments)
+    return sum(
+        math.prod(shape) * sizes[dtype]
+        for event in profile.kineto_results.events()
+        if event.name().startswith("gloo:")
+        for shape, dtype in zip(event.shapes(), event.dtypes(), strict=True)
+    )

@@ -1,51 +1,34 @@
 """What each rank runs for test_distributed.py, on lines that are split between ranks."""
 
 import math
-from contextlib import contextmanager
 from functools import partial
-from types import SimpleNamespace
-from unittest import mock
 
 import checks
 import norm_checks
 import torch
 from checks import assert_same_bits
-from sharding import CALLS, Traffic, operands, spread, strided, whole, with_gradients
+from sharding import (
+    CALLS,
+    bytes_sent,
+    checks_split,
+    on_mesh,
+    operands,
+    spread,
+    strided,
+    whole,
+    with_gradients,
+)
 from support import DTYPES, channels_last, ops, threads
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-from torch_normops._ops import OPERATORS
-
-
-def on_mesh(mesh, placements, x, *parameters):
-    return spread(x, mesh, placements), *(spread(parameter, mesh) for parameter in parameters)
-
-
-@contextmanager
-def checks_split(mesh, placements):
-    """Makes the kernels' own checks shard each operator's input, and gather its results."""
-
-    def call(op, input, *args, **kwargs):
-        replicated = partial(DTensor.from_local, device_mesh=mesh)
-        input = replicated(input).redistribute(placements=placements)
-        results = op(input, *tree_map_only(torch.Tensor, replicated, args), **kwargs)
-        return tree_map_only(DTensor, DTensor.full_tensor, results)
-
-    split = SimpleNamespace(**{name: partial(call, each.op) for name, each in OPERATORS.items()})
-    with mock.patch.object(checks, "ops", split), mock.patch.object(norm_checks, "ops", split):
-        yield
+from torch.utils._pytree import tree_leaves
 
 
 def only_numbers_for_each_line_cross(mesh):
     """Forward and backward. Lines of 40 times the length send not a byte more."""
 
     def sent(call, shape, placements):
-        arguments = on_mesh(mesh, placements, *operands(shape))
-        with Traffic() as traffic:
-            with_gradients(call, *arguments)
-        return traffic.bytes
+        return bytes_sent(call, *on_mesh(mesh, placements, *operands(shape)))
 
     for index, (call, free_dims) in enumerate(CALLS):
         is_group_norm = index < 2
@@ -54,7 +37,7 @@ def only_numbers_for_each_line_cross(mesh):
             placements = [Shard(dim), Replicate()]
             assert 0 < sent(call, short, placements) == sent(call, long, placements), (index, dim)
 
-    # Seven lines, in float64. The second of two gathers sends what the first has brought.
+    # Seven lines, in float64. On two dims of the mesh, the second gather passes on the first's.
     for call, numbers in [
         (lambda x, w, b: ops.softmax(x, [1]), 2 + 1),
         (lambda x, w, b: ops.log_softmax(x, [1]), 2 + 1),
@@ -185,14 +168,17 @@ def second_derivatives_of_split_lines(mesh):
 
 
 def compiled_split_lines(mesh):
-    """The last rank's shard is empty, so it traces another graph with the same collectives."""
+    """This backend divides the steps between the two passes as Inductor does, on each rank."""
 
     def call(x, weight, bias):
-        x = ops.group_norm(x, 12, weight, bias, 0.1, "silu")[0]
-        x = ops.log_softmax(ops.rms_norm(ops.softmax(x, [2]), [2]), [2])
-        return ops.reduce_max(x, [1, 2]), ops.std_mean(ops.l2_normalize(x, [2]), [2])
+        y = ops.group_norm(x, 12, weight, bias, 0.1, "silu")[0]
+        z = ops.log_softmax(ops.rms_norm(ops.softmax(y, [2]), [2]), [2])
+        return y, ops.reduce_max(z, [1, 2]), ops.std_mean(ops.l2_normalize(x, [2]), [2])
 
-    tensors = operands((2, 24, 4))
-    compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
-    results = with_gradients(compiled, *on_mesh(mesh, [Shard(2)], *tensors))
-    assert_close(whole(results), with_gradients(call, *tensors))
+    compiled = torch.compile(call, backend="aot_eager_decomp_partition", fullgraph=True)
+    for pixels, placement in [(5, Shard(2)), (4, Replicate())]:  # 4 leave the last rank none
+        torch.compiler.reset()  # Dynamo would not notice on a rank whose shard keeps its shape
+        tensors = operands((2, 24, pixels))
+        results = with_gradients(compiled, *on_mesh(mesh, [Shard(2)], *tensors))
+        assert_close(whole(results), with_gradients(call, *tensors))
+        assert results[0].placements == (placement,)

@@ -29,6 +29,15 @@ CASES = {
     "bits_of_split_lines": [(2,)],
     "second_derivatives_of_split_lines": [(2,)],
     "compiled_split_lines": [(3,)],
+    "accuracy_of_split_classes": [(3,)],
+    "losses_of_split_classes": [(3,), (2, 2)],
+    "losses_in_loss_parallel": [(2,)],
+    "split_head": [(3,), (2, 2)],
+    "split_head_in_16_bits": [(3,)],
+    "only_numbers_for_each_row_cross": [(2,)],
+    "wrong_targets": [(3,)],
+    "compiled_losses": [(3,)],
+    "compile_caches": [(2,)],
     "communication_under_override": [(2,)],
     "seeded_fill": [(1,), *MESHES],
     "unseeded_fill": MESHES,
@@ -44,9 +53,10 @@ PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.testing
 
 def run_rank(rank, shape, store, check):
     import distributed_checks
+    import split_class_checks
     import split_line_checks
 
-    run = (vars(distributed_checks) | vars(split_line_checks))[check]
+    run = (vars(distributed_checks) | vars(split_line_checks) | vars(split_class_checks))[check]
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     torch.manual_seed(0)

@@ -5,20 +5,23 @@ an in-place op to return its input, and leaves lists of dims out of its cache ke
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
+from torch._subclasses.fake_tensor import is_fake
+from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from torch_normops._dtensor.rules import RULES, DimMap, Sharding
+from torch_normops._dtensor.compile_cache import add_rank_to_cache_keys
+from torch_normops._dtensor.rules import RULES, Sharding, follow
+from torch_normops._dtensor.shards import Layout
 from torch_normops._dtensor.split import SPLIT_OPERATORS
 from torch_normops._dtensor.split.lines import SplitLines
+from torch_normops._dtensor.split.ranks import Ranks
 from torch_normops._ops import OPERATORS
 from torch_normops._ops._description import Arguments, Operator, Role
 
@@ -30,59 +33,68 @@ def _handle(operator: Operator, op: OpOverload, args: Sequence[Any], kwargs: Arg
     templates = _global_results(op, arguments)
 
     sharding = RULES[operator.lines](operator, arguments)
-    leader = arguments[operator.leader]
-    kept = _follow(leader.placements, sharding.dims[operator.tensors[operator.leader]])
-    if leader.device_mesh.get_coordinate() is None:  # this rank holds no part of the tensors
-        empty = partial(leader.to_local().new_empty, 0)
+    first = arguments[operator.leader]
+    kept = follow(first.placements, sharding.dims[operator.tensors[operator.leader]])
+    leader = sharding.leader or Layout(first.device_mesh, kept, first.shape)
+    if is_fake(first):
+        leader = _without_empty_parts(leader, sharding.split)
+    if leader.mesh.get_coordinate() is None:  # this rank holds no part of the tensors
+        empty = partial(first.to_local().new_empty, 0)
         shards = [None if like is None else empty(dtype=like.dtype) for like in templates]
     else:
-        shards = _run_on_shards(operator, arguments, sharding, kept)
-
-    not_split = set(range(leader.dim())) - set(sharding.split)
+        shards = _run_on_shards(operator, arguments, sharding, leader)
 
     def wrap(shard: Tensor | None, like: Tensor, role: Role) -> DTensor | None:
-        if shard is None:  # a gradient that is not wanted
+        if shard is None:  # a result that is not wanted
             return None
-        placements = _follow(kept, sharding.dims[role], summed=not_split)
+        merged = () if role is Role.FULL else sharding.split
+        summed = [dim for dim in range(len(leader.shape)) if dim not in merged]
+        # A single number is replicated, whatever its role.
+        placements = follow(leader.placements, sharding.dims[role], summed) if like.dim() else None
         return DTensor.from_local(
-            shard, leader.device_mesh, placements, shape=like.shape, stride=like.stride()
+            shard, leader.mesh, placements, shape=like.shape, stride=like.stride()
         )
 
     results = tuple(map(wrap, shards, templates, operator.results))
-    return results[0] if len(results) == 1 else results
+    return results[0] if len(results) == 1 else results or None
+
+
+def _without_empty_parts(leader: Layout, dims: Sequence[int]) -> Layout:
+    """Gathers those that leave a rank nothing. Its compiler would move or drop its collectives."""
+    gathered = leader.cuts([dim for dim in dims if leader.leaves_a_rank_empty(dim)])
+    placements = [Replicate() if d in gathered else p for d, p in enumerate(leader.placements)]
+    return leader._replace(placements=placements)
 
 
 def _run_on_shards(
-    operator: Operator, arguments: Arguments, sharding: Sharding, kept: Sequence[Placement]
+    operator: Operator, arguments: Arguments, sharding: Sharding, leader: Layout
 ) -> list[Any]:
-    """``kept`` is how the leader is sharded while the op runs."""
-    op, leader = operator.op, arguments[operator.leader]
-    if op._schema.is_mutable and any(placement.is_partial() for placement in leader.placements):
-        raise RuntimeError(f"{op}: input must not be Partial, but got {leader.placements}")
+    op = operator.op
+    written = {a.name: arguments[a.name] for a in op._schema.arguments if a.is_write}
+    for name, tensor in written.items():
+        if any(placement.is_partial() for placement in tensor.placements):
+            raise RuntimeError(f"{op}: {name} must not be Partial, but got {tensor.placements}")
     moved = {
-        name: _redistributed(arguments[name], _follow(kept, sharding.dims[role]))
+        name: _redistributed(arguments[name], follow(leader.placements, sharding.dims[role]))
         for name, role in operator.tensors.items()
         if arguments[name] is not None
     }
     local = {name: tensor.to_local() for name, tensor in moved.items()}
-    run = _for_shards(operator, moved[operator.leader], sharding.split)
+    run = _for_shards(operator, leader, sharding.split)
     results = run(**arguments | local | sharding.local_arguments)
-    if op._schema.is_mutable and moved[operator.leader] is not leader:
-        written = _redistributed(moved[operator.leader], leader.placements)
-        leader.to_local().copy_(written.to_local())
+    for name, tensor in written.items():
+        if moved[name] is not tensor:
+            tensor.to_local().copy_(_redistributed(moved[name], tensor.placements).to_local())
     return _as_list(results)
 
 
-def _for_shards(operator: Operator, leader: DTensor, dims: Sequence[int]) -> Callable[..., Any]:
+def _for_shards(operator: Operator, leader: Layout, dims: Sequence[int]) -> Callable[..., Any]:
     """The op itself, unless the lines along ``dims`` are split between ranks."""
-    cuts = [
-        mesh_dim
-        for mesh_dim, placement in enumerate(leader.placements)
-        if getattr(placement, "dim", None) in dims and leader.device_mesh.size(mesh_dim) > 1
-    ]
-    if not cuts or (count := math.prod(leader.size(dim) for dim in dims)) == 0:
+    groups = [leader.mesh.get_group(mesh_dim) for mesh_dim in leader.cuts(dims)]
+    if not groups or (count := math.prod(leader.shape[dim] for dim in dims)) == 0:
         return operator.op
-    return partial(SPLIT_OPERATORS[operator.name], SplitLines(leader, cuts, dims, count))
+    ranks = Ranks([group.group_name for group in groups], [group.size() for group in groups])
+    return partial(SPLIT_OPERATORS[operator.name], SplitLines(leader, ranks, dims, count))
 
 
 def _on_one_mesh(op: OpOverload, arguments: Arguments) -> Arguments:
@@ -114,24 +126,7 @@ def _global_results(op: OpOverload, arguments: Arguments) -> list[Any]:
 
 
 def _as_list(results: Any) -> list[Any]:
-    return [results] if isinstance(results, Tensor) else list(results)
-
-
-def _follow(
-    placements: Sequence[Placement], dims: DimMap, summed: Collection[int] = ()
-) -> tuple[Placement, ...]:
-    """The placements of a tensor that has the leader's ``dims``, for these of the leader."""
-
-    def follow(placement: Placement) -> Placement:
-        if not isinstance(placement, Shard | _StridedShard):
-            return Replicate()
-        if placement.dim not in dims:
-            return Partial() if placement.dim in summed else Replicate()
-        if isinstance(placement, _StridedShard):
-            return _StridedShard(dims[placement.dim], split_factor=placement.split_factor)
-        return Shard(dims[placement.dim])
-
-    return tuple(map(follow, placements))
+    return [results] if isinstance(results, Tensor) else list(results or ())
 
 
 def _redistributed(tensor: DTensor, placements: tuple[Placement, ...]) -> DTensor:
@@ -141,5 +136,6 @@ def _redistributed(tensor: DTensor, placements: tuple[Placement, ...]) -> DTenso
     return cast(DTensor, tensor.detach()).redistribute(placements=placements)
 
 
+add_rank_to_cache_keys()
 for _operator in OPERATORS.values():
     DTensor._op_dispatcher._custom_op_handlers[_operator.op] = partial(_handle, _operator)

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from torch_normops._fill import is_dtensor
 from torch_normops._library import ops
 from torch_normops._linear.head import Gradients
 from torch_normops._linear.operators import gradients_in
@@ -69,10 +71,27 @@ def settled(
     gradients: Gradients, grad: Tensor | int, dtype: torch.dtype, overwrites: bool
 ) -> list[Any]:
     """Those of the input, the weight and the bias, times ``grad``."""
+    if is_dtensor(gradients.unit):
+        return _settled_shards(gradients, grad, dtype, overwrites)
     factor = gradients.unit * grad
     return [
         *(None if s is None else s.times(factor, dtype, overwrites) for s in gradients[:2]),
         None if gradients.bias is None else (gradients.bias * factor).to(dtype),
+    ]
+
+
+def _settled_shards(gradients: Any, grad: Any, dtype: torch.dtype, overwrites: bool) -> list[Any]:
+    """Each rank settles its own. It has its own unit, and halves of sums cannot be added up."""
+    own = tree_map_only(Tensor, lambda tensor: tensor.to_local(), gradients)
+    shards = settled(own, grad.full_tensor() if is_dtensor(grad) else grad, dtype, overwrites)
+    wholes: list[Any] = [s if s is None else s.high for s in gradients[:2]] + [gradients.bias]
+    return [
+        shard
+        if shard is None
+        else type(whole).from_local(
+            shard, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride()
+        )
+        for shard, whole in zip(shards, wholes, strict=True)
     ]
 
 

@@ -1,6 +1,6 @@
 """Importing this module registers the loops as operators, so that no tracer unrolls them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch_normops._linear.head import Gradients, Head
 from torch_normops._linear.sums import Sums
 
 _library = torch.library.Library("normops", "FRAGMENT")
+KERNELS: dict[str, Callable[..., Any]] = {}  # by name. DTensor gives them another `head_from`.
 _HEAD = (
     "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, "
     "float temperature=1.0, float? softcap=None, int ignore_index=-100, bool entropy=False, "
@@ -20,9 +21,9 @@ _DEFAULTS = 1.0, None, -100, False, False, None
 _RESULTS = "Tensor log_prob, Tensor logsumexp, Tensor entropy, Tensor total"
 
 
-def _checked(*arguments: Any) -> Head:
+def _checked(head_from: Callable[..., Head], *arguments: Any) -> Head:
     """The dispatcher leaves out trailing arguments that have their defaults."""
-    head = Head(*arguments, *_DEFAULTS[len(arguments) - 4 :])
+    head = head_from(*arguments, *_DEFAULTS[len(arguments) - 4 :])
     input, matrix, bias = head.input, head.linear_weight, head.linear_bias
     prefix = "normops::linear_log_probs:"
     if input.dim() != 2 or matrix.dim() != 2 or input.size(1) != matrix.size(1):
@@ -50,13 +51,13 @@ def _checked(*arguments: Any) -> Head:
     return head
 
 
-def _forward(has_data: bool, *arguments: Any) -> tuple[Any, ...]:
-    head = _checked(*arguments)
+def _forward(has_data: bool, head_from: Callable[..., Head], *arguments: Any) -> tuple[Any, ...]:
+    head = _checked(head_from, *arguments)
     return tuple(head.forward() if has_data else head.no_results())
 
 
-def _backward(has_data: bool, *arguments: Any) -> tuple[Any, ...]:
-    grads, wanted, head = arguments[:4], arguments[4], _checked(*arguments[5:])
+def _backward(has_data: bool, head_from: Callable[..., Head], *arguments: Any) -> tuple[Any, ...]:
+    grads, wanted, head = arguments[:4], arguments[4], _checked(head_from, *arguments[5:])
     if has_data:
         results, gradients = head.backward(grads, wanted)
     else:
@@ -72,15 +73,16 @@ def gradients_in(results: Sequence[Any]) -> Gradients:
 
 
 def _define(name: str, schema: str, kernel: Any) -> None:
-    def run(*arguments: Any) -> tuple[Tensor, ...]:
+    def run(*arguments: Any, head_from: Callable[..., Head] = Head) -> tuple[Tensor, ...]:
         with torch._C._DisableAutocast():
-            return kernel(True, *arguments)
+            return kernel(True, head_from, *arguments)
 
+    KERNELS[name] = run
     _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     for device in ("CPU", "CUDA"):
         _library.impl(name, run, device)
     torch.library.register_fake(
-        f"normops::{name}", lambda *arguments: kernel(False, *arguments), lib=_library
+        f"normops::{name}", lambda *arguments: kernel(False, Head, *arguments), lib=_library
     )
 
 

@@ -17,6 +17,7 @@ from torch_normops.functional._log_probs import (
     check_loss_options,
     in_loss_dtype,
     is_autocast,
+    on_mesh_of,
 )
 from torch_normops.functional._tracing import as_leaf, call_operator, has_proxy
 
@@ -93,7 +94,7 @@ def linear_cross_entropy(
     if dtype is not None and not dtype.is_floating_point:
         raise RuntimeError(f"{name}: dtype must be a floating one, but got {dtype}")
     tensors = _operands(name, input, linear_weight, linear_bias, target)
-    classes = linear_weight.size(0)
+    classes, weight = linear_weight.size(0), on_mesh_of(input, weight)
     loss = Loss(tensors[3], classes, weight, ignore_index, label_smoothing, reduction)
     check_class_weights(name, loss)
     total = (True, weight) if label_smoothing else (False, None)
@@ -112,7 +113,7 @@ def _operands(
     function: str, input: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor
 ) -> tuple[Any, ...]:
     """With one dim of positions, and cast as autocast would for ``F.linear``."""
-    target = as_classes(function, target)
+    target = on_mesh_of(input, as_classes(function, target))
     if input.dim() == 0 or matrix.dim() != 2 or target.shape != input.shape[:-1]:
         shapes = [list(tensor.shape) for tensor in (input, matrix, target)]
         raise RuntimeError(

@@ -10,6 +10,7 @@ from torch.fx import Proxy
 from torch_normops import _pytorch
 from torch_normops._dims import Dims, as_list, ascending, integer
 from torch_normops._fallback import allow_fallback, falls_back, goes_first
+from torch_normops._fill import is_dtensor
 from torch_normops._library import direct
 from torch_normops._logits import LineResults, Loss, log_probs_formula
 from torch_normops._onnx import is_exporting_to_onnx
@@ -78,7 +79,7 @@ def log_probs(
         leaf = as_leaf(log_probs, logits, target, dim=dim, **dict(zip(names, options, strict=True)))
         return LogProbs(leaf[0], leaf[1], leaf[2] if entropy else None)
     dims = [integer("log_probs", "dim", dim)]
-    target = as_classes("log_probs", target)
+    target = on_mesh_of(logits, as_classes("log_probs", target))
     # PyTorch has no such function to show to a subclass, which so gets the operator.
     if not goes_first(logits) and falls_back("log_probs", logits):
         return LogProbs(*log_probs_formula(logits, target, dims, *options)[:3])
@@ -117,7 +118,8 @@ def cross_entropy(
 
     check_loss_options("cross_entropy", reduction, label_smoothing)
     dim = min(1, input.dim() - 1)
-    target = _as_targets_of(input, as_classes("cross_entropy", target))
+    target = _as_targets_of(input, on_mesh_of(input, as_classes("cross_entropy", target)))
+    weight = on_mesh_of(input, weight)
     if dtype is not None and (dtype != torch.float32 or input.dtype == torch.float64):
         input = input.to(dtype)
     loss = Loss(target, input.size(dim), weight, ignore_index, label_smoothing, reduction)
@@ -177,6 +179,13 @@ def as_classes(function: str, target: Tensor) -> Tensor:
     if not isinstance(target, Tensor):
         raise TypeError(f"{function}: target must be a Tensor, but got {type(target).__name__}")
     return target.long() if target.dtype == torch.uint8 else target
+
+
+def on_mesh_of(logits: Tensor, tensor: Any) -> Any:
+    """Beside a DTensor, a plain target or class weight is replicated, as in ``loss_parallel()``."""
+    if is_dtensor(logits) and isinstance(tensor, Tensor) and not is_dtensor(tensor):
+        return type(logits).from_local(tensor, logits.device_mesh)
+    return tensor
 
 
 def check_loss_options(function: str, reduction: str, smoothing: float) -> None:

@@ -32,13 +32,13 @@ class Deviations:
         if centered:
             self._around_mean(lines, input)
         else:
-            ends = lines.gathered(*lines.fold(ops.aminmax, input, (0, 0)))
+            ends = lines.ranks.gathered(*lines.fold(ops.aminmax, input, (0, 0)))
             self.scale = self._scale_for(torch.cat(list(ends), -1))
             self.values = input * self.narrowed(self.scale)
             (self.mean_square,) = lines.means(self.values * self.values)
 
     def _around_mean(self, lines: SplitLines, input: Tensor) -> None:
-        spreads, means = lines.gathered(*lines.fold(_std_mean, input, (0, 0)))
+        spreads, means = lines.ranks.gathered(*lines.fold(_std_mean, input, (0, 0)))
         scale = self._scale_for(torch.cat([spreads, means], -1))
         # The mean of the largest of R shards is within sqrt(R) deviations of the line's.
         origin = means[..., 0].double().nan_to_num(0, 0, 0) * scale
@@ -46,7 +46,7 @@ class Deviations:
 
         spread, mean = (each.double() for each in lines.fold(_std_mean, self.values, (0, 0)))
         share = lines.share_of(input)
-        offset, squares = lines.added(mean * share, (spread * spread + mean * mean) * share)
+        offset, squares = lines.ranks.added(mean * share, (spread * spread + mean * mean) * share)
         self.values.sub_(self.narrowed(offset))
         self.mean = (origin + offset) / scale
         self.mean_square = (squares - offset * offset).clamp_min(0)

@@ -21,25 +21,19 @@ def _values(
     own = lines.fold(getattr(ops, "a" + "".join(ends)), input, [_LOSERS[end] for end in ends])
     return [
         lines.as_result(getattr(ops, "a" + end)(values, [-1]), keepdim)
-        for end, values in zip(ends, lines.gathered(*own), strict=True)
+        for end, values in zip(ends, lines.ranks.gathered(*own), strict=True)
     ]
 
 
 def _with_indices(
     ends: Sequence[str], lines: SplitLines, input: Tensor, keepdim: bool, **_: Any
 ) -> list[Tensor]:
-    # An empty shard's index is past the end, so that it loses a tie as well.
     if_empty = [number for end in ends for number in (_LOSERS[end], 0)]
     own = lines.fold(getattr(ops, "reduce_" + "".join(ends)), input, if_empty)
-    places = [
-        _in_whole_line(lines, input, index)
-        if input.numel() > 0
-        else torch.full_like(index, lines.count, dtype=torch.int64)
-        for index in own[1::2]
-    ]
+    places = [_in_whole_line(lines, input, index) for index in own[1::2]]
     results = []
     for end, values, indices in zip(
-        ends, lines.gathered(*own[::2]), lines.gathered(*places), strict=True
+        ends, lines.ranks.gathered(*own[::2]), lines.ranks.gathered(*places), strict=True
     ):
         # The first of tied values wins, and over several dims that need not be the first rank's.
         indices, order = indices.sort(-1)
@@ -50,10 +44,12 @@ def _with_indices(
 
 def _in_whole_line(lines: SplitLines, shard: Tensor, index: Tensor) -> Tensor:
     """From an index that counts row-major over the shard's part of the line."""
+    if shard.numel() == 0:  # past the end, so that it loses a tie as well
+        return torch.full_like(index, lines.count, dtype=torch.int64)
     total, step = torch.zeros_like(index), 1
     for dim in reversed(lines.dims):
         total += global_indices(lines.whole, dim, index % shard.size(dim)) * step
-        index, step = index // shard.size(dim), step * lines.whole.size(dim)
+        index, step = index // shard.size(dim), step * lines.whole.shape[dim]
     return total
 
 

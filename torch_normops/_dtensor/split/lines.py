@@ -1,14 +1,14 @@
-"""Lines that are split between ranks. All that the ranks tell each other goes through here."""
+"""Lines that are split between ranks."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from torch_normops._dtensor.shards import Layout
+from torch_normops._dtensor.split.ranks import Ranks
 from torch_normops._library import ops
 
 
@@ -16,8 +16,8 @@ from torch_normops._library import ops
 class SplitLines:
     """A tensor of per-line numbers has size 1 in ``dims``, so it broadcasts against a shard."""
 
-    whole: DTensor
-    cuts: Sequence[int]  # the dims of the mesh along which the lines are split
+    whole: Layout
+    ranks: Ranks
     dims: Sequence[int]  # those of a shard that its lines run along
     count: int  # of a whole line's elements
 
@@ -34,19 +34,6 @@ class SplitLines:
         results = reduce(shard, self.dims, keepdim=True)
         return [results] if isinstance(results, Tensor) else list(results)
 
-    def gathered(self, *numbers: Tensor) -> Sequence[Tensor]:
-        """Each with a new last dim, for the ranks. The first of them has the largest shard."""
-        if not numbers:
-            return ()
-        mesh = self.whole.device_mesh
-        placements = [Shard(0) if dim in self.cuts else Replicate() for dim in range(mesh.ndim)]
-        by_rank = DTensor.from_local(torch.stack(numbers)[None], mesh, placements).full_tensor()
-        return by_rank.movedim(0, -1).contiguous().unbind()
-
-    def added(self, *numbers: Tensor) -> list[Tensor]:
-        """Over the ranks, in their order. That of an all-reduce would be up to the backend."""
-        return [sum(each.unbind(-1)[1:], each[..., 0]) for each in self.gathered(*numbers)]
-
     def share_of(self, shard: Tensor) -> float:
         """How much of each line this rank holds."""
         return math.prod(shard.size(dim) for dim in self.dims) / self.count
@@ -54,7 +41,7 @@ class SplitLines:
     def means(self, *shards: Tensor) -> list[Tensor]:
         """Over whole lines, in float64. ``Tensor.mean``'s bits would depend on the threads."""
         own = (self.fold(ops.var_mean, shard, (0, 0))[1].double() for shard in shards)
-        return self.added(*(mean * self.share_of(shards[0]) for mean in own))
+        return self.ranks.added(*(mean * self.share_of(shards[0]) for mean in own))
 
     def sums(self, *shards: Tensor) -> list[Tensor]:
         """Over whole lines, in the shards' dtype."""

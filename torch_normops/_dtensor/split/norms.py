@@ -132,10 +132,7 @@ def _group_norm_backward(
     affine = Affine(groups.values.flatten(1, 2), [1], options)
     grad, *of_parameters = affine.backward(grad_output, output_mask)
     # As partial sums, 16-bit ones would be rounded on every rank.
-    totals = iter(lines.added(*(each.double() for each in of_parameters if each is not None)))
-    of_parameters = _like_parameters(
-        [each if each is None else next(totals) for each in of_parameters], options
-    )
+    of_parameters = _like_parameters(lines.ranks.added(*of_parameters), options)
     if grad is None:
         return [None, *of_parameters]
     grad, line = groups.backward_(_in_groups(grad, num_groups)), groups.line

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from torch_normops._dtensor.split.lines import SplitLines
+from torch_normops._dtensor.split.normalizer import merge_normalizers
 from torch_normops._library import ops
 from torch_normops._ops._results import like, widened
 
 
 def _softmax(lines: SplitLines, input: Tensor, dtype: torch.dtype | None, **_: Any) -> Tensor:
     logits = input.to(dtype or input.dtype)
-    (peaks,) = lines.gathered(*lines.fold(ops.amax, logits, [-math.inf]))
+    (peaks,) = lines.ranks.gathered(*lines.fold(ops.amax, logits, [-math.inf]))
     powers = (logits - widened(peaks).amax(-1)).exp_()
     return like(input, powers.div_(*lines.sums(powers)), dtype)
 
@@ -26,22 +27,9 @@ def _log_softmax(
     logits = input.to(dtype or input.dtype)
     own = ops.log_softmax(logits, axes, torch.promote_types(logits.dtype, torch.float32))
     (peak,), (at_peak,) = (lines.fold(ops.amax, each, [-math.inf]) for each in (logits, own))
-    share = _log_share(lines, peak, -at_peak)
-    own.masked_fill_(peak == -math.inf, -math.inf)  # alone, such a part gives NaN
-    return like(input, own.add_(share.to(own.dtype)), dtype)
-
-
-def _log_share(lines: SplitLines, peak: Tensor, log_sum: Tensor) -> Tensor:
-    """Of the line's sum of exponentials, for a rank whose own is ``exp(peak + log_sum)``.
-
-    The two come apart, since a large peak would take the other's digits.
-    """
-    peak, log_sum = peak.double(), log_sum.double().masked_fill(peak == -math.inf, 0)
-    peaks, log_sums = lines.gathered(peak, log_sum)
-    top = peaks.amax(-1)
-    masses = (peaks - top[..., None]) + log_sums
-    # Taken from the largest share's logarithm, a share of nearly 1 keeps its distance from that.
-    return ((peak - top) + log_sum - masses.amax(-1)) + ops.log_softmax(masses, [-1]).amax(-1)
+    is_masked = peak == -math.inf  # alone, such a part gives NaN
+    share = merge_normalizers(lines.ranks, peak, -at_peak.masked_fill(is_masked, 0)).log_share
+    return like(input, own.masked_fill_(is_masked, -math.inf).add_(share.to(own.dtype)), dtype)
 
 
 def _backward(
