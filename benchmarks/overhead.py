@@ -39,19 +39,31 @@ CALLS = [
     "amin(x, axis=1)",
     "aminmax(x)",
     "aminmax(x, dim=1)",
+    "log_probs(x, target)",
+    "linear_log_probs(x, x, target)",
+    "linear_cross_entropy(x, x, target)",
     "topk(x, 2)",
+    "filter_logits(x)",
+    "sample(x)",
     "var_mean(x, 1)",
     "var(x)",
     "std(x, dim=1)",
 ]
 CALLS_PER_ROUND = 500
+# What PyTorch has no function for.
+_COMPOSED: dict[str, Callable[..., object]] = {
+    "add_layer_norm": lambda x, residual, *rest: F.layer_norm(x + residual, *rest),
+    "add_rms_norm": lambda x, residual, *rest: F.rms_norm(x + residual, *rest),
+    "log_probs": lambda x, target: x.log_softmax(1).gather(1, target[:, None]),
+    "linear_log_probs": lambda x, w, target: (x @ w.T).log_softmax(1).gather(1, target[:, None]),
+    "linear_cross_entropy": lambda x, w, target: F.cross_entropy(x @ w.T, target),
+    "filter_logits": lambda x: x / 1.0,
+    "sample": lambda x: x.softmax(1).multinomial(1),
+}
 
 
 def _stock(name: str) -> Callable[..., object]:
-    if name.startswith("add_"):
-        norm = getattr(F, name.removeprefix("add_"))
-        return lambda x, residual, *rest: norm(x + residual, *rest)
-    return getattr(F, name, None) or getattr(torch, name)
+    return _COMPOSED.get(name) or getattr(F, name, None) or getattr(torch, name)
 
 
 def microseconds(call: str, requires_grad: bool, rounds: int) -> tuple[float, float, float]:
@@ -60,7 +72,7 @@ def microseconds(call: str, requires_grad: bool, rounds: int) -> tuple[float, fl
     shapes = {"x": (2, 8), "weight": (8,), "bias": (8,), "image": (1, 2, 8)}
     tensors = {
         key: torch.randn(shape, requires_grad=requires_grad) for key, shape in shapes.items()
-    } | {"target": torch.tensor([1, 5])}
+    } | {"target": torch.tensor([1, 0])}
     timers = [
         timeit.Timer(call, globals={name: function, **tensors})
         for function in (_stock(name), getattr(functional, name))
@@ -83,12 +95,12 @@ def main() -> None:
     if rounds < 1:
         parser.error(f"--rounds must be at least 1, but got {rounds}")
     columns = f"{'PyTorch':>9}{'ours':>7}{'extra':>7}"
-    print(f"{'microseconds':30}{'no gradient':>23}{'requires_grad':>23}\n{'':30}{columns * 2}")
+    print(f"{'microseconds':36}{'no gradient':>23}{'requires_grad':>23}\n{'':36}{columns * 2}")
     with torch_normops.strict():
         for call in CALLS:
             cells = (microseconds(call, requires_grad, rounds) for requires_grad in (False, True))
             print(
-                f"{call:30}" + "".join(" {:8.2f} {:6.2f} {:+6.2f}".format(*cell) for cell in cells)
+                f"{call:36}" + "".join(" {:8.2f} {:6.2f} {:+6.2f}".format(*cell) for cell in cells)
             )
 
 

@@ -18,6 +18,11 @@ from torch_normops._ops._description import Lines, Role
 
 OPERATORS = {name: op for name, op in operators().items() if op._schema.arguments}
 INT64_MAX = 2**63 - 1
+INTEGERS = {
+    **dict.fromkeys(("target", "seeds", "row_top_k"), torch.int64),
+    "high": torch.int16,
+    "low": torch.uint8,
+}
 
 
 def valid_arguments(op):
@@ -29,7 +34,10 @@ def valid_arguments(op):
         Role.PER_LINE: per_line,
         Role.PER_CHANNEL: (6,),
         Role.PER_POSITION: (6,),
+        Role.PER_CLASS: (6,),
     }
+    if "linear" in op._opname:
+        shapes |= {Role.FULL: (2, 5), Role.PER_LINE: (2,)}
     values = {
         "num_groups": 3,
         "eps": 1e-5,
@@ -53,8 +61,15 @@ def valid_arguments(op):
         "mean": 0.0,
         "std": 1.0,
         "offset": 0,
+        **dict.fromkeys(("temperature", "softcap", "top_p", "min_p"), 0.5),
+        **dict.fromkeys(("ignore_index", "first_class", "step"), 0),
+        **dict.fromkeys(("entropy", "total", "largest", "sorted"), True),
+        **dict.fromkeys(("k", "top_k"), 2),
+        "wanted": [True] * 3,
     }
     values |= {name: torch.rand(shapes[r]) for name, r in described.tensors.items() if r in shapes}
+    values["linear_weight"] = torch.rand(6, 5)
+    values |= {name: values[name].to(dtype) for name, dtype in INTEGERS.items() if name in values}
     return {argument.name: values[argument.name] for argument in op._schema.arguments}
 
 
@@ -87,6 +102,10 @@ MISTAKES = {
     "alg": [0, 2, 3, -1, 2**32 + 1],
     "std": [-1.0, -1e-300, -math.inf, math.nan],
     "offset": [-1, -(2**62), INT64_MAX - 5, INT64_MAX],
+    **dict.fromkeys(("temperature", "softcap"), (-1.0, 1e-20, math.inf, math.nan)),
+    **dict.fromkeys(("top_p", "min_p"), (-0.1, 1.1, math.nan)),
+    **dict.fromkeys(("top_k", "step"), (-1, -(2**62))),
+    "k": [-1, 7, INT64_MAX],
 }
 
 
@@ -97,14 +116,20 @@ def mistakes(op_name, name):
         return MISTAKES[name]
     if described.tensors[name] is Role.SEED:
         return NOT_WORDS
-    return WRONG_DTYPES if name == described.leader else MISMATCHES
+    if name in INTEGERS:
+        return [*WRONG_SHAPES, torch.Tensor.float, torch.Tensor.bool]
+    if name.startswith("row_"):  # of any real dtype
+        return [*WRONG_SHAPES, torch.Tensor.bool, torch.Tensor.cfloat]
+    if name == "weight" and described.tensors[name] is Role.PER_CLASS:  # of any floating one
+        return [*WRONG_SHAPES, *WRONG_DTYPES]
+    if name == "linear_weight":  # with any number of classes
+        return [*WRONG_SHAPES[:2], *MISMATCHES[3:]]
+    return WRONG_DTYPES if name in (described.leader, "addend") else MISMATCHES
 
 
 def can_be_wrong(_op, argument):
-    return "bool" not in str(argument.type) and (argument.name, str(argument.type)) != (
-        "mean",
-        "float",
-    )
+    takes_any = [("mean", "float"), ("ignore_index", "int"), ("first_class", "int")]
+    return "bool" not in str(argument.type) and (argument.name, str(argument.type)) not in takes_any
 
 
 def arguments_where(wanted):
@@ -148,7 +173,8 @@ def assert_names(message, op_name, name=r"\w+"):
 
 @pytest.mark.parametrize("op_name", OPERATORS)
 def test_the_call_without_a_mistake_works(op_name, device):
-    assert OPERATORS[op_name](**valid_arguments(OPERATORS[op_name])) is not None
+    op = OPERATORS[op_name]
+    assert (op(**valid_arguments(op)) is None) == (not op._schema.returns)
 
 
 @arguments_where(can_be_wrong)
@@ -235,14 +261,18 @@ def test_nothing_to_reduce(op_name, device):
         assert_names(refusal(op_name, arguments), op_name, "input")
 
 
-@pytest.mark.parametrize("op_name", OPERATORS)
+@pytest.mark.parametrize("op_name", [name for name in OPERATORS if name != "_accumulate_"])
 def test_result_too_large_for_any_machine(op_name):
     """Expanded, the input itself takes no memory."""
     arguments = valid_arguments(OPERATORS[op_name])
-    for name in {"input", "output", "grad_output", "residual", "grad_sum"} & set(arguments):
-        arguments[name] = arguments[name][..., :1].expand(2, 6, 2**59)
-    if "grad_spread" in arguments:
-        arguments |= {"grad_spread": torch.ones(1).expand(2, 2**59), "grad_mean": None}
+    described = _ops.OPERATORS[op_name]
+    for name, role in described.tensors.items():
+        if "linear" in op_name and role is not Role.PER_CLASS:
+            arguments[name] = arguments[name][:1].expand(2**60, *arguments[name].shape[1:])
+        elif role is Role.FULL:
+            arguments[name] = arguments[name][..., :1].expand(2, 6, 2**59)
+        elif role is Role.PER_LINE and described.lines is Lines.DIMS:
+            arguments[name] = arguments[name][..., :1].expand(2, 2**59)
     if "shape" in arguments:
         arguments["shape"] = [2**62]
     assert re.search("overflow|can't allocate|overlap", refusal(op_name, arguments))

@@ -16,12 +16,15 @@ def test_schemas():
     assert_expected_inline(
         "\n".join(schemas),
         """\
+normops::_accumulate_(Tensor(a!) high, Tensor(b!) low, Tensor addend) -> ()
 normops::_argmax(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::_argmin(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::_cpu_instruction_set() -> str
 normops::_group_norm_backward(Tensor grad_output, Tensor? grad_mean, Tensor? grad_variance, Tensor mean, Tensor variance, Tensor input, int num_groups, Tensor? weight, Tensor? bias, float eps, str activation, bool[3] output_mask, float weight_offset=0., float negative_slope=0.01, bool statistics_given=False) -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)
 normops::_l2_normalize_backward(Tensor grad_output, Tensor input, int[1]? dim, float eps) -> Tensor
 normops::_layer_norm_backward(Tensor grad_output, Tensor? grad_sum, Tensor input, int[1]? dim, Tensor? weight, Tensor? bias, float eps, str activation, float weight_offset, float negative_slope, bool centered, bool[3] output_mask) -> (Tensor grad_input, Tensor grad_weight, Tensor grad_bias)
+normops::_linear_log_probs_backward(Tensor? grad_log_prob, Tensor? grad_logsumexp, Tensor? grad_entropy, Tensor? grad_total, bool[3] wanted, Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, float temperature=1., float? softcap=None, int ignore_index=-100, bool entropy=False, bool total=False, Tensor? weight=None) -> (Tensor log_prob, Tensor logsumexp, Tensor entropy, Tensor total, Tensor input_high, Tensor input_low, Tensor weight_high, Tensor weight_low, Tensor grad_bias, Tensor unit)
+normops::_log_probs_backward(Tensor? grad_log_prob, Tensor? grad_logsumexp, Tensor? grad_entropy, Tensor? grad_total, Tensor logits, Tensor? target, int[1]? dim, float temperature, float? softcap, int ignore_index, Tensor? weight, Tensor? entropy, Tensor maximum, Tensor log_sum, int first_class=0) -> Tensor
 normops::_log_softmax_backward(Tensor grad_output, Tensor output, int[1] axes, ScalarType input_dtype) -> Tensor
 normops::_max(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::_min(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
@@ -35,19 +38,24 @@ normops::amax(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::amin(Tensor input, int[1]? dim=None, bool keepdim=False) -> Tensor
 normops::aminmax(Tensor input, int[1]? dim=None, bool keepdim=False) -> (Tensor min, Tensor max)
 normops::apply_instance_norm(Tensor input, Tensor mean, Tensor variance, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> Tensor
+normops::filter_logits(Tensor logits, int[1] dim=[-1], float temperature=1., int top_k=0, float top_p=1., float min_p=0., Tensor? row_temperature=None, Tensor? row_top_k=None, Tensor? row_top_p=None, Tensor? row_min_p=None) -> Tensor
 normops::group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> (Tensor output, Tensor mean, Tensor variance)
 normops::group_norm_(Tensor(a!) input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> (Tensor mean, Tensor variance)
 normops::instance_norm(Tensor input, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> (Tensor output, Tensor mean, Tensor variance)
 normops::l2_normalize(Tensor input, int[1]? dim=None, float eps=0.) -> Tensor
 normops::layer_norm(Tensor input, int[1]? dim, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> Tensor
+normops::linear_log_probs(Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, float temperature=1., float? softcap=None, int ignore_index=-100, bool entropy=False, bool total=False, Tensor? weight=None) -> (Tensor log_prob, Tensor logsumexp, Tensor entropy, Tensor total)
+normops::log_probs(Tensor logits, Tensor? target, int[1]? dim, float temperature=1., float? softcap=None, int ignore_index=-100, bool entropy=False, bool total=False, Tensor? weight=None) -> (Tensor log_prob, Tensor logsumexp, Tensor entropy, Tensor total, Tensor maximum, Tensor log_sum)
 normops::log_softmax(Tensor input, int[1] axes, ScalarType? dtype=None) -> Tensor
 normops::reduce_max(Tensor input, int[1]? dim=None, bool keepdim=False) -> (Tensor values, Tensor indices)
 normops::reduce_min(Tensor input, int[1]? dim=None, bool keepdim=False) -> (Tensor values, Tensor indices)
 normops::reduce_minmax(Tensor input, int[1]? dim=None, bool keepdim=False) -> (Tensor min, Tensor argmin, Tensor max, Tensor argmax)
 normops::rms_norm(Tensor input, int[1]? dim, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, str activation="none", float weight_offset=0., float negative_slope=0.01) -> Tensor
+normops::sample(Tensor logits, Tensor seeds, SymInt step=0, int[1] dim=[-1], float temperature=1., int top_k=0, float top_p=1., float min_p=0., Tensor? row_temperature=None, Tensor? row_top_k=None, Tensor? row_top_p=None, Tensor? row_min_p=None) -> Tensor
 normops::softmax(Tensor input, int[1] axes, ScalarType? dtype=None) -> Tensor
 normops::stateless_truncated_normal(SymInt[] shape, Tensor key, Tensor counter, int alg=1, ScalarType? dtype=None, *, float mean=0., float std=1., SymInt offset=0) -> Tensor
 normops::std_mean(Tensor input, int[1]? dim=None, float correction=1., bool keepdim=False) -> (Tensor spread, Tensor mean)
+normops::topk(Tensor input, SymInt k, int[1] dim=[-1], bool largest=True, bool sorted=True) -> (Tensor values, Tensor indices)
 normops::var_mean(Tensor input, int[1]? dim=None, float correction=1., bool keepdim=False) -> (Tensor spread, Tensor mean)""",
     )
 

@@ -56,7 +56,10 @@ SPELLINGS = {
     "x[:1].expand(7, 4, 5).amax(0)": "amax",
     "x[0, 0, 0].max(0)": "reduce_max",
     "x.as_subclass(Tagged).softmax(1)": "softmax",
-    "F.cross_entropy(x, torch.zeros(3, 5, dtype=torch.int64))": "log_softmax",
+    "F.cross_entropy(x, torch.zeros(3, 5, dtype=torch.int64))": "log_probs",
+    "F.cross_entropy(x, x)": "log_softmax",
+    "x.logsumexp((1, 2))": "log_probs",
+    "x.topk(2)": "topk",
     "torch.vmap(F.normalize)(x)": "l2_normalize",
     "torch.vmap(lambda row: row.argmax(0))(x)": "_argmax",
 }

@@ -71,7 +71,7 @@ def test_overhead_benchmark_times_every_drop_in(capsys, monkeypatch):
     rows = re.findall(
         r"^(\w+)\(.*\)(?: +[-+]?\d+\.\d\d){6}$", capsys.readouterr().out, re.MULTILINE
     )
-    assert set(rows) == set(functional.__all__) - {"MinMax", "minmax"}
+    assert set(rows) == set(functional.__all__) - {"LogProbs", "MinMax", "minmax"}
 
 
 @pytest.mark.fallback

@@ -106,11 +106,11 @@ class Loss(NamedTuple):
         if self.reduction == "none":
             return 0 - gain  # and not a negative zero
         if self.reduction == "sum":
-            return 0 - gain.sum()
+            return -gain.sum()
         count = (
             (self.target != self.ignore_index).count_nonzero() if shares is None else shares.sum()
         )
-        return (0 - gain.sum()) / count
+        return -gain.sum() / count
 
     def slopes(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         """The derivatives of a mean or a sum by ``log_prob`` and ``total``."""

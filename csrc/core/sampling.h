@@ -9,7 +9,7 @@
 //   cross(range, masses, goal_of)   the Crossing of goal_of(total) among the keys in the range
 //   index_of(key, n)                of the n-th element that has the key, from 0
 //
-// docs/random.md defines the draws by this file. A change to its arithmetic changes what users get
+// docs/sampling.md defines the draws by this file. A change to its arithmetic changes what users get
 // from a stored seed.
 #pragma once
 

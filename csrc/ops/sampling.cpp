@@ -12,8 +12,9 @@ class FilteredRows {
   // `by_row` is in the order of Filters.
   FilteredRows(const Checks& check, const Tensor& logits, at::IntArrayRef dim, Filters common,
                const std::array<OptionalTensor, 4>& by_row)
-      : check_(check), common_(common), dim_(check.single_dim(dim, logits.dim())) {
+      : check_(check), common_(common) {
     check.dtype("logits", logits.scalar_type());
+    dim_ = check.single_dim(dim, logits.dim());
     TORCH_CHECK(logits.dim() > 0, check.prefix(), "logits must have a dim, but have rank 0");
     check_ranges(common, "");
     shape_ = reduced_shape(logits, {dim_}, /*keepdim=*/false);
@@ -73,7 +74,7 @@ class FilteredRows {
 
   const Checks& check_;
   Filters common_;
-  int64_t dim_;
+  int64_t dim_ = 0;
   Shape shape_;
   Tensor rows_;
   std::array<Tensor, 4> by_row_;

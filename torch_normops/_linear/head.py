@@ -48,7 +48,6 @@ class Head:
     entropy: bool
     total: bool
     weight: Tensor | None
-    first_class: int = 0  # of those that `linear_weight` has
 
     @property
     def wide(self) -> torch.dtype:
@@ -170,7 +169,7 @@ class Head:
                 lines.entropy,
                 lines.maximum,
                 lines.log_sum,
-                self.first_class + first,
+                first,
             )
             if gradients.input is not None:
                 to_input += grad @ self.linear_weight[block]
@@ -194,9 +193,8 @@ class Head:
 
         Left in the products, it would be rounded twice before the gradient itself is.
         """
-        own = chunk.target - self.first_class
-        classes = own.clamp(0, logits.size(1) - 1)
-        is_here = ((classes == own) & (chunk.target != self.ignore_index)).unsqueeze(1)
+        classes = chunk.target.clamp(0, logits.size(1) - 1)
+        is_here = ((classes == chunk.target) & (chunk.target != self.ignore_index)).unsqueeze(1)
         picked = logits.gather(1, classes.unsqueeze(1))
         logits.scatter_(1, classes.unsqueeze(1), picked.masked_fill(is_here, -math.inf))
         of_total = grads[3]
@@ -206,7 +204,7 @@ class Head:
             *grads[:3],
             of_total,
             torch.where(is_here, picked.float(), -math.inf),
-            torch.zeros_like(own),
+            torch.zeros_like(classes),
             [1],
             *(self.temperature, self.softcap, -1, None),
             *(lines.entropy, lines.maximum, lines.log_sum),
@@ -233,7 +231,7 @@ class Head:
         weights = classes if self.weight is None else self.weight.abs().sum(dtype=self.wide)
         reaches = 2, 1, 2 * math.log(classes + 1), weights
         # No line's gradient at the logits sums to more than this, in magnitude.
-        bounds = sum(g.abs() * r for g, r in zip(grads, reaches, strict=True) if g is not None)
+        bounds: Any = sum(g.abs() * r for g, r in zip(grads, reaches, strict=True) if g is not None)
         bounds = (bounds / self.temperature).masked_fill(self.target == self.ignore_index, 0)
         largest = bounds.new_zeros(())
         if self.input.numel() and self.linear_weight.numel():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_normops._library import ops
+from torch_normops._linear.checks import check_call
 from torch_normops._linear.head import Gradients, Head
 from torch_normops._linear.sums import Sums
 
@@ -21,43 +21,23 @@ _DEFAULTS = 1.0, None, -100, False, False, None
 _RESULTS = "Tensor log_prob, Tensor logsumexp, Tensor entropy, Tensor total"
 
 
-def _checked(head_from: Callable[..., Head], *arguments: Any) -> Head:
+def _checked(
+    op: str, has_data: bool, head_from: Callable[..., Head], grads: Sequence[Any], *arguments: Any
+) -> Head:
     """The dispatcher leaves out trailing arguments that have their defaults."""
     head = head_from(*arguments, *_DEFAULTS[len(arguments) - 4 :])
-    input, matrix, bias = head.input, head.linear_weight, head.linear_bias
-    prefix = "normops::linear_log_probs:"
-    if input.dim() != 2 or matrix.dim() != 2 or input.size(1) != matrix.size(1):
-        raise RuntimeError(
-            f"{prefix} input and linear_weight must be [positions, width] and [classes, width], "
-            f"but have shapes {list(input.shape)} and {list(matrix.shape)}"
-        )
-    if bias is not None and bias.shape != matrix.shape[:1]:
-        raise RuntimeError(
-            f"{prefix} linear_bias must have shape {[matrix.size(0)]}, but got {list(bias.shape)}"
-        )
-    others = {"linear_weight": matrix, "linear_bias": bias, "target": head.target}
-    for name, tensor in (others | {"weight": head.weight}).items():
-        if tensor is not None and tensor.device != input.device:
-            raise RuntimeError(f"{prefix} {name} must be on {input.device}, not {tensor.device}")
-        if tensor is not None and name.startswith("linear") and tensor.dtype != input.dtype:
-            raise RuntimeError(f"{prefix} {name} must be {input.dtype}, but got {tensor.dtype}")
-    # The rest is what `log_probs` checks, which it can do without data.
-    logits = torch.empty(input.size(0), matrix.size(0), dtype=input.dtype, device="meta")
-    target, weight = (
-        t if t is None else torch.empty_like(t, device="meta") for t in (head.target, head.weight)
-    )
-    options = head.temperature, head.softcap, head.ignore_index, head.entropy, head.total
-    ops.log_probs.default(logits, target, [1], *options, weight)
+    check_call(op, head, grads, has_data)
     return head
 
 
 def _forward(has_data: bool, head_from: Callable[..., Head], *arguments: Any) -> tuple[Any, ...]:
-    head = _checked(head_from, *arguments)
+    head = _checked("linear_log_probs", has_data, head_from, [None] * 4, *arguments)
     return tuple(head.forward() if has_data else head.no_results())
 
 
 def _backward(has_data: bool, head_from: Callable[..., Head], *arguments: Any) -> tuple[Any, ...]:
-    grads, wanted, head = arguments[:4], arguments[4], _checked(head_from, *arguments[5:])
+    grads, wanted = arguments[:4], arguments[4]
+    head = _checked("_linear_log_probs_backward", has_data, head_from, grads, *arguments[5:])
     if has_data:
         results, gradients = head.backward(grads, wanted)
     else:

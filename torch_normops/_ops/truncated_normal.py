@@ -57,7 +57,7 @@ def _blocks(key: Tensor, counter: Tensor, groups: Tensor, group_size: int) -> li
         total = (start & WORD_MASK) + (advance & WORD_MASK) + carry
         words.append(total & WORD_MASK)
         carry = total >> 32
-    return philox(key.view(torch.int64)[..., None], words)  # type: ignore[arg-type]
+    return philox(key.view(torch.int64)[..., None], words)
 
 
 def _candidates(words: list[Tensor], dtype: torch.dtype) -> Tensor:

@@ -52,7 +52,7 @@ def linear_log_probs(
     tensors = _operands("linear_log_probs", input, linear_weight, linear_bias, target)
     has_kernel = _has_kernel("linear_log_probs", tensors)
     results = _measure(has_kernel, *tensors, *options.values(), False, None)
-    return LogProbs(*(r if r is None else r.view(target.shape) for r in results[:3]))
+    return LogProbs._make(r if r is None else r.view(target.shape) for r in results[:3])
 
 
 def linear_cross_entropy(

@@ -35,7 +35,8 @@ def logsumexp(
     >>> logsumexp(torch.zeros(70000, dtype=torch.float16), 0)
     tensor(11.1562, dtype=torch.float16)
     """
-    given = {name: v for name, v in (("dim", dim), ("keepdim", keepdim)) if v is not None}
+    given: dict[str, Any] = {"dim": dim, "keepdim": keepdim}
+    given = {name: value for name, value in given.items() if value is not None}
     merge_keywords("logsumexp", given, keywords)
     if isinstance(input, Proxy):
         return as_leaf(logsumexp, input, **given)
@@ -106,15 +107,12 @@ def cross_entropy(
     """
     if size_average is not None or reduce is not None:
         reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
-    rest = target, weight, None, ignore_index, None, reduction, label_smoothing
-    if has_proxy(input, target, weight):
-        return as_leaf(cross_entropy, input, *rest, softcap=softcap, dtype=dtype)
-    if any(map(goes_first, (input, target, weight))):
-        drop_ins = {_pytorch.cross_entropy: cross_entropy}
-        logits = _prepared(input, softcap, dtype)
-        return beneath_subclass("cross_entropy", drop_ins, _pytorch.cross_entropy, logits, *rest)
-    if _leaves_to_pytorch(input, target, dtype):
-        return _pytorch.cross_entropy(_prepared(input, softcap, dtype), *rest)
+    if is_dynamo_compiling() or not (
+        direct.is_plain(input) and direct.are_plain_indices(target) and weight is None and not dtype
+    ):
+        rest = target, weight, None, ignore_index, None, reduction, label_smoothing
+        if (loss_elsewhere := _without_kernel(input, rest, softcap, dtype)) is not None:
+            return loss_elsewhere
 
     check_loss_options("cross_entropy", reduction, label_smoothing)
     dim = min(1, input.dim() - 1)
@@ -143,6 +141,21 @@ def _measure(
     arguments = logits, target, dims, temperature, softcap, ignore_index, entropy, total, weight
     results = None if is_dynamo_compiling() else direct.log_probs(*arguments)
     return LineResults(*(call_operator("log_probs", *arguments) if results is None else results))
+
+
+def _without_kernel(
+    input: Tensor, rest: tuple[Any, ...], softcap: float | None, dtype: torch.dtype | None
+) -> Any:
+    """The loss, if FX, a subclass or PyTorch is to give it. ``rest`` are PyTorch's arguments."""
+    if has_proxy(input, *rest[:2]):
+        return as_leaf(cross_entropy, input, *rest, softcap=softcap, dtype=dtype)
+    if any(map(goes_first, (input, *rest[:2]))):
+        drop_ins = {_pytorch.cross_entropy: cross_entropy}
+        logits = _prepared(input, softcap, dtype)
+        return beneath_subclass("cross_entropy", drop_ins, _pytorch.cross_entropy, logits, *rest)
+    if _leaves_to_pytorch(input, rest[0], dtype):
+        return _pytorch.cross_entropy(_prepared(input, softcap, dtype), *rest)
+    return None
 
 
 def _leaves_to_pytorch(input: Tensor, target: Tensor, dtype: torch.dtype | None) -> bool:

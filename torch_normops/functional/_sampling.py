@@ -34,7 +34,7 @@ def filter_logits(
     settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     if has_proxy(logits, *settings.values()):
         return as_leaf(filter_logits, logits, **settings)
-    arguments = logits, [-1], *_filters("filter_logits", logits, settings)
+    arguments: list[Any] = [logits, [-1], *_filters("filter_logits", logits, settings)]
     if not goes_first(logits) and falls_back("filter_logits", logits):
         return filter_logits_formula(*arguments)
     return call_operator("filter_logits", *arguments)
@@ -63,7 +63,7 @@ def sample(
     if has_proxy(logits, seed, step, *settings.values()):
         return as_leaf(sample, logits, **settings, seed=seed, step=step, generator=generator)
     filters = _filters("sample", logits, settings)
-    arguments = logits, _seeds_for(logits, seed, generator), step, [-1], *filters
+    arguments: list[Any] = [logits, _seeds_for(logits, seed, generator), step, [-1], *filters]
     if not goes_first(logits) and falls_back("sample", logits):
         return sample_formula(*arguments)
     return call_operator("sample", *arguments)
@@ -80,7 +80,7 @@ def _filters(function: str, logits: Tensor, settings: dict[str, Any]) -> list[An
             numbers.append(_DEFAULTS[name])
             by_row.append(_for_each_row(function, name, value, logits))
             continue
-        kinds = (int, Integral) if name == "top_k" else (float, int, Real)
+        kinds: Any = (int, Integral) if name == "top_k" else (float, int, Real)
         if not isinstance(value, kinds) or isinstance(value, bool):
             kind = "an int" if name == "top_k" else "a number"
             raise TypeError(f"{function}: {name} must be {kind} or a tensor, but got {value!r}")
