@@ -11,7 +11,8 @@ from torch_normops._philox import philox
 
 def check_topk(x, k, dim=-1, largest=True):
     values, indices = ops.topk(x, k, [dim], largest)
-    order = (x.double() * (1 if largest else -1)).argsort(stable=True, dim=dim, descending=True)
+    keys = (x.double() * (1 if largest else -1)).masked_fill(x.isnan(), math.nan)
+    order = keys.argsort(stable=True, dim=dim, descending=True)
     assert torch.equal(indices, order.narrow(dim, 0, k))
     assert_same_bits(values, x.gather(dim, indices))
     assert values.is_contiguous()

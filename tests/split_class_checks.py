@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import loss_parallel
 from torch.testing import assert_close
 
 from torch_normops import functional
+from torch_normops._dtensor.shards import from_first_rank
 from torch_normops._linear import head
 
 
@@ -35,6 +36,17 @@ def accuracy_of_split_classes(mesh):
     loss = functional.cross_entropy(spread(confident, mesh, [Shard(1)]), torch.tensor([2]))
     exact = (confident.double() - 30).exp()[0, [0, 1, 3]].sum().log1p()
     assert_close(loss.full_tensor().double(), exact, rtol=1e-5, atol=0)
+
+
+def sampling(mesh):
+    x, top_p = torch.randn(5, 99), torch.rand(5)
+    expected = functional.sample(x, top_p=top_p, seed=(1, 2))
+    torch.manual_seed(mesh.get_rank())
+    for placement in (Replicate(), Shard(0), Shard(1)):
+        logits = spread(x, mesh, [placement])
+        assert_close(functional.sample(logits, top_p=top_p, seed=(1, 2)).full_tensor(), expected)
+        tokens = functional.sample(logits).full_tensor()
+        assert torch.equal(from_first_rank(tokens.clone(), logits), tokens)
 
 
 def losses_of_split_classes(mesh):

@@ -56,6 +56,7 @@ SAMPLEWISE = {
     "amin": lambda x: ops.amin(x, [1]),
     "group_norm": lambda x: ops.group_norm(x, math.gcd(x.size(1), 6))[0],
     "group_norm_silu": lambda x: ops.group_norm(x, 1, activation="silu")[0],
+    "variance": lambda x: ops.var_mean(x, [1], 0)[0],
     "entropy": lambda x: ops.log_probs(x, None, [1], 0.7, None, -100, True)[2],
     "layer_norm": lambda x: ops.layer_norm(x, [1]),
     "add_rms_norm_silu": lambda x: ops.add_rms_norm(

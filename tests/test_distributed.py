@@ -35,6 +35,7 @@ CASES = {
     "split_head": [(3,), (2, 2)],
     "split_head_in_16_bits": [(3,)],
     "only_numbers_for_each_row_cross": [(2,)],
+    "sampling": [(2,)],
     "wrong_targets": [(3,)],
     "compiled_losses": [(3,)],
     "compile_caches": [(2,)],

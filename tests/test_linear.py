@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import allocations, ops
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_normops import functional
 from torch_normops._linear import head, sums
@@ -132,6 +133,9 @@ def test_other_derivatives_are_refused(reduction):
         (grad.square().sum() + factors[0].sum()).backward()
     with pytest.raises(NotImplementedError, match="reverse mode only"):
         torch.func.jvp(lambda x: ours([x, *factors[1:]], target), (factors[0],), (factors[0],))
+    rows, rest = factors[0][0], (*factors[1:], target[0])
+    with pytest.raises(NotImplementedError, match="reverse mode only"):
+        torch.func.jvp(lambda x: ops.linear_log_probs(x, *rest)[0], (rows,), (rows,))
 
 
 def multiplications(call):
@@ -223,6 +227,27 @@ def test_per_sample_gradients(reduction):
     torch.testing.assert_close(gradients(ours), gradients(plain))
 
 
+def test_gradients_through_vmap():
+    factors, target = operands()
+
+    def losses(function):
+        return torch.vmap(lambda x, t: function([x, *factors[1:]], t))(factors[0], target)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda: losses(ours), backend="aot_eager")
+    expected = with_gradients(losses(plain), factors)
+    torch.testing.assert_close(with_gradients(losses(ours), factors), expected)
+    torch.testing.assert_close(with_gradients(compiled(), factors), expected)
+
+
+def test_a_recorded_training_step_runs_again():
+    def step(*factors):
+        return torch.autograd.grad(2 * ours(factors, target), factors)
+
+    factors, target = operands()
+    torch.testing.assert_close(make_fx(step)(*factors)(*factors), step(*factors))
+
+
 def test_an_exported_program_keeps_its_gradients():
     class Model(torch.nn.Module):
         def forward(self, *factors):
@@ -243,6 +268,7 @@ def test_an_exported_program_keeps_its_gradients():
         ({"linear_weight": torch.ones(5, 3).half()}, RuntimeError, "must be torch.float32"),
         ({"linear_bias": torch.ones(1)}, RuntimeError, r"linear_bias must have shape \[5\]"),
         ({"weight": torch.ones(4)}, RuntimeError, "each of the 5 classes"),
+        ({"softcap": torch.tensor(2.0)}, TypeError, "softcap must be a number"),
         ({"temperature": -1.0}, RuntimeError, "temperature must be"),
     ],
     ids=str,

@@ -95,6 +95,19 @@ def test_gradients_of_masked_classes_and_far_offsets(create_graph, device):
     assert gradient(entropy, [1, -INF, 2]) == pytest.approx([0.197, 0, -0.197], abs=1e-3)
 
 
+def test_composed_gradients_equal_the_kernels(device):
+    def both(function, x):
+        x.requires_grad_()
+        return [torch.autograd.grad(function(x), x, create_graph=c)[0] for c in (False, True)]
+
+    def capped(x):
+        return functional.log_probs(x, torch.tensor(0), softcap=1e4, temperature=0.1).log_prob
+
+    torch.testing.assert_close(*both(capped, 1000 + torch.randn(9) / 9), rtol=0, atol=1e-5)
+    infinite = both(lambda x: functional.logsumexp(x, 0), torch.tensor([0, INF, 1]))
+    torch.testing.assert_close(*infinite, equal_nan=True)
+
+
 def test_logsumexp_of_many_float16_zeros(device):
     assert functional.logsumexp(torch.zeros(70000).half(), 0).item() == 11.15625
 
@@ -191,6 +204,8 @@ def test_mistakes(changes, message):
         {"weight": torch.ones(4)},
         {"weight": torch.ones(5, requires_grad=True)},
         {"reduction": "max"},
+        {"ignore_index": None},
+        {"weight": [1.0] * 5},
         {"label_smoothing": 1.5},
         {"input": torch.tensor(1.0)},
     ],
@@ -198,10 +213,18 @@ def test_mistakes(changes, message):
 )
 def test_cross_entropy_raises_what_pytorch_does(changes):
     arguments = {"input": torch.zeros(3, 5), "target": torch.zeros(3).long()} | changes
-    with pytest.raises((RuntimeError, ValueError, IndexError)) as theirs:
+    with pytest.raises((RuntimeError, ValueError, IndexError, TypeError)) as theirs:
         F.cross_entropy(**arguments)
     with pytest.raises(theirs.type):
         functional.cross_entropy(**arguments)
+
+
+def test_a_tensor_is_not_taken_for_a_number():
+    x, target, scale = torch.zeros(3, 5), torch.zeros(3).long(), torch.tensor(2.0)
+    with pytest.raises(TypeError, match="temperature must be a number"):
+        functional.log_probs(x, target, temperature=scale)
+    with pytest.raises(TypeError, match="softcap must be a number"):
+        functional.cross_entropy(x, target, softcap=scale)
 
 
 def test_no_classes(device):
@@ -224,6 +247,17 @@ def test_autocast_gives_pytorchs_dtypes():
     with torch.autocast("cpu"):
         torch.testing.assert_close(functional.cross_entropy(x, target), F.cross_entropy(x, target))
         assert functional.logsumexp(x, 1).dtype == torch.logsumexp(x, 1).dtype
+
+
+def test_overridden_logits_may_change_before_the_backward_pass():
+    def loss(x):
+        logits = x * 1
+        result = F.cross_entropy(logits, torch.tensor([0, 2]))
+        logits.detach().div_(0.1)
+        return result
+
+    x = torch.randn(2, 3)
+    torch.testing.assert_close(gradient_of(torch_normops.override()(loss), x), gradient_of(loss, x))
 
 
 def test_override():

@@ -95,6 +95,23 @@ def test_the_drop_ins_give_stocks_nodes(export):
     assert_close(run(proto, x), with_counterparts(F, torch, x))
 
 
+@pytest.mark.parametrize("export", NATIVE_WAYS)
+def test_logits_and_selection(export):
+    def results(x):
+        target = x.argmin(1)
+        return (
+            *functional.log_probs(x, target, temperature=0.7, softcap=2.0, entropy=True),
+            functional.cross_entropy(x, target, label_smoothing=0.5),
+            functional.linear_cross_entropy(x, x.T @ x, target),
+            functional.logsumexp(x, 1),
+            *functional.topk(x, 2),
+            functional.filter_logits(x, temperature=0.7, top_k=5, top_p=0.8),
+        )
+
+    x = torch.randn(3, 9)
+    assert_close(run(export(Calling(results), x), x), results(x))
+
+
 @pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm", "InstanceNorm2d"])
 def test_the_norms_give_stocks_nodes(name):
     x, size = images(), 4 if name == "InstanceNorm2d" else 6

@@ -48,7 +48,9 @@ def entries(op_db):
 
 
 def has_kernel(sample):
-    is_binary = any(getattr(arg, "dtype", None) == sample.input.dtype for arg in sample.args[:1])
+    is_binary = any(
+        isinstance(arg, torch.Tensor) and arg.dtype != torch.int64 for arg in sample.args[:1]
+    )
     is_floating = isinstance(sample.input, torch.Tensor) and sample.input.is_floating_point()
     return (
         is_floating
@@ -73,6 +75,11 @@ def amin_and_amax(*args, **kwargs):
     return torch.amin(*args, **kwargs), torch.amax(*args, **kwargs)
 
 
+def topk_with_ties_in_order(x, k, dim=-1, largest=True, sorted=True):
+    values, indices = x.sort(stable=True, dim=dim, descending=largest)
+    return (values.narrow(dim, 0, k), indices.narrow(dim, 0, k)) if x.dim() else (values, indices)
+
+
 def in_float64(tensor):
     if not tensor.is_floating_point():
         return tensor
@@ -92,7 +99,7 @@ def test_samples_with_a_kernel(entries, name, dtype):
         like = stock(*args, **kwargs)
         assert type(results) is type(like)
         assert [y.dtype for y in tree_leaves(results)] == [y.dtype for y in tree_leaves(like)]
-        formula = amin_and_amax if name == "aminmax" else stock
+        formula = {"aminmax": amin_and_amax, "topk": topk_with_ties_in_order}.get(name, stock)
         exact = evaluate(formula, *tree_map_only(torch.Tensor, in_float64, (args, kwargs)))
         for got, wanted in zip(tree_leaves((results, grads)), tree_leaves(exact), strict=True):
             finite = wanted[wanted.isfinite()].abs()

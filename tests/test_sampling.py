@@ -50,6 +50,18 @@ def test_top_p_keeps_ties_together(top_p, count, device):
     assert functional.filter_logits(logits, top_p=top_p).isfinite().sum() == count
 
 
+@pytest.mark.kernel
+def test_min_p_at_the_ends_of_precision():
+    next_door = torch.tensor([1e5, math.nextafter(1e5, 0)], dtype=torch.float64)
+    assert functional.filter_logits(next_door, temperature=1e-12, min_p=1e-4)[1] == -INF
+    subnormal_peak = torch.tensor([-1, -1e-40, -2])
+    torch.set_flush_denormal(True)
+    try:
+        assert functional.sample(subnormal_peak, min_p=1.0) == 1
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def test_a_setting_for_each_row(device):
     x, seeds = torch.randn(len(SETTINGS), 1000) * 3, torch.arange(len(SETTINGS))
     names = "temperature", "top_k", "top_p", "min_p"

@@ -68,6 +68,13 @@ def test_unsorted_gives_the_same_set(device):
     assert torch.equal(loose.sort().values, exact.sort().values)
 
 
+@pytest.mark.fallback
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_trace_follows_a_k_that_comes_from_a_size():
+    traced = torch.jit.trace(lambda x: functional.topk(x, x.size(1) // 2)[0], torch.randn(2, 4))
+    assert traced(torch.randn(2, 8)).shape == (2, 4)
+
+
 def test_nothing_to_select():
     assert functional.topk(torch.ones(2, 3), 0).values.shape == (2, 0)
     assert functional.topk(torch.ones(0, 3), 2).indices.shape == (0, 2)

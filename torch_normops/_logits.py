@@ -51,8 +51,8 @@ def log_probs_formula(
     gaps = (capped(rows.masked_fill(is_masked, 0)) - shift) / temperature
     gaps = gaps.masked_fill(is_masked, -math.inf)
     # Less the maxima's own terms of 1, which would swamp the others.
-    terms = torch.where(gaps == 0, gaps.expm1(), gaps.exp())
-    rest = terms.sum(-1) + ((gaps == 0).sum(-1) - 1)
+    is_maximum = (gaps == 0).to(gaps.dtype)
+    rest = (gaps.exp() - is_maximum).sum(-1) + (is_maximum.sum(-1) - 1)
     log_sum = rest.masked_fill(is_empty, 0).log1p()
     log_p = gaps - log_sum.unsqueeze(-1)
     undefined = top * 0  # NaN where the largest logit is infinite
@@ -107,9 +107,7 @@ class Loss(NamedTuple):
             return 0 - gain  # and not a negative zero
         if self.reduction == "sum":
             return -gain.sum()
-        count = (
-            (self.target != self.ignore_index).count_nonzero() if shares is None else shares.sum()
-        )
+        count = (self.target != self.ignore_index).sum() if shares is None else shares.sum()
         return -gain.sum() / count
 
     def slopes(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:

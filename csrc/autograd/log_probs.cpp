@@ -24,14 +24,16 @@ class LogitSlopes {
     Tensor peak = spread(maximum.detach());
     peak = peak.masked_fill(peak.eq(-INFINITY), 0);
     if (call.softcap.has_value()) {
-      const Tensor squashed = z.div(*call.softcap).tanh();
-      cap_slope_ = squashed.square().neg().add(1);
+      // In float64, since the difference of two capped logits cancels their leading digits.
+      const Tensor squashed = z.to(at::kDouble).div(*call.softcap).tanh();
+      cap_slope_ = squashed.square().neg().add(1).to(wide.scalar_type());
       z = squashed.mul(*call.softcap);
-      peak = peak.div(*call.softcap).tanh().mul(*call.softcap);
+      peak = peak.to(at::kDouble).div(*call.softcap).tanh().mul(*call.softcap);
     }
-    const Tensor gaps = z.sub(peak).div(call.temperature).clamp_min(-1e4);
+    const Tensor gaps = z.sub(peak).to(wide.scalar_type()).div(call.temperature).clamp_min(-1e4);
     const Tensor powers = gaps.masked_fill(is_out_, -INFINITY).exp();
-    Tensor sums = summed(powers, /*keepdim=*/true);
+    // An infinite logit's NaN stays its own, as in the kernel.
+    Tensor sums = summed(powers.masked_fill(z.eq(INFINITY), 0), /*keepdim=*/true);
     sums = sums.masked_fill(sums.eq(0), 1);
     p_ = powers.div(sums);
     log_p_ = gaps.sub(sums.log()).masked_fill(is_out_, 0);

@@ -66,9 +66,10 @@ NORMOPS_INLINE bool is_drawable(IndexOf<S> highest) {
 template <class S>
 NORMOPS_INLINE IndexOf<S> least_key_for(double min_p, IndexOf<S> peak, double temperature) {
   const double gap = logarithm<Fusing::Never>(log_argument(larger(min_p, 1e-300))) * temperature;
-  const double bound = value_of<S>(peak) + gap;
-  const auto nearest = static_cast<S>(bound);
-  return key_of(nearest) + (nearest < bound ? 1 : 0);
+  const double largest = value_of<S>(peak);
+  const auto nearest = static_cast<S>(largest + gap);
+  // Where subnormals count as 0, that could pass the peak.
+  return smaller<IndexOf<S>>(key_of(nearest) + (nearest - largest < gap ? 1 : 0), peak);
 }
 
 // The keys that stay, which is all of them in a row that is not drawable. Dividing by the

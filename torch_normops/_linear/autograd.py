@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
 from torch_normops._fill import is_dtensor
 from torch_normops._library import ops
 from torch_normops._linear.head import Gradients
-from torch_normops._linear.operators import gradients_in
+from torch_normops._linear.operators import gradients_in, library, with_defaults
 
 
 class LinearLogProbs(torch.autograd.Function):
@@ -44,8 +45,6 @@ class LinearLogProbs(torch.autograd.Function):
 
 class LinearLoss(torch.autograd.Function):
     """Gives ``loss`` the gradients that were taken along with it. They only need scaling."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(loss: Tensor, *inputs_and_gradients: Any) -> Tensor:
@@ -122,6 +121,24 @@ class _Final(torch.autograd.Function):
         )
 
 
-torch.library.register_autograd(
-    "normops::linear_log_probs", LinearLogProbs.backward, setup_context=LinearLogProbs.setup_context
-)
+def refuse_tangents(*factors: Tensor | None) -> None:
+    if torch.compiler.is_dynamo_compiling() or forward_ad._current_level < 0:
+        return
+    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in factors):
+        raise NotImplementedError(
+            "torch_normops: linear_log_probs and linear_cross_entropy have derivatives in reverse "
+            "mode only. For forward mode, pass the logits to log_probs or cross_entropy"
+        )
+
+
+def _record(*arguments: Any) -> Any:
+    """``register_autograd`` would drop tangents silently."""
+    factors = arguments[:3]
+    refuse_tangents(*factors)
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in factors):
+        return LinearLogProbs.apply(*with_defaults(arguments))  # type: ignore[no-untyped-call]
+    with torch._C._AutoDispatchBelowAutograd():
+        return ops.linear_log_probs.default(*arguments)
+
+
+library.impl("linear_log_probs", _record, "Autograd")

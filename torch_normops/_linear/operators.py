@@ -10,7 +10,7 @@ from torch_normops._linear.checks import check_call
 from torch_normops._linear.head import Gradients, Head
 from torch_normops._linear.sums import Sums
 
-_library = torch.library.Library("normops", "FRAGMENT")
+library = torch.library.Library("normops", "FRAGMENT")
 KERNELS: dict[str, Callable[..., Any]] = {}  # by name. DTensor gives them another `head_from`.
 _HEAD = (
     "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, "
@@ -21,11 +21,15 @@ _DEFAULTS = 1.0, None, -100, False, False, None
 _RESULTS = "Tensor log_prob, Tensor logsumexp, Tensor entropy, Tensor total"
 
 
+def with_defaults(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """The dispatcher leaves out trailing arguments that have them."""
+    return *arguments, *_DEFAULTS[len(arguments) - 4 :]
+
+
 def _checked(
     op: str, has_data: bool, head_from: Callable[..., Head], grads: Sequence[Any], *arguments: Any
 ) -> Head:
-    """The dispatcher leaves out trailing arguments that have their defaults."""
-    head = head_from(*arguments, *_DEFAULTS[len(arguments) - 4 :])
+    head = head_from(*with_defaults(arguments))
     check_call(op, head, grads, has_data)
     return head
 
@@ -54,15 +58,15 @@ def gradients_in(results: Sequence[Any]) -> Gradients:
 
 def _define(name: str, schema: str, kernel: Any) -> None:
     def run(*arguments: Any, head_from: Callable[..., Head] = Head) -> tuple[Tensor, ...]:
-        with torch._C._DisableAutocast():
+        with torch.no_grad(), torch._C._DisableAutocast():
             return kernel(True, head_from, *arguments)
 
     KERNELS[name] = run
-    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     for device in ("CPU", "CUDA"):
-        _library.impl(name, run, device)
+        library.impl(name, run, device)
     torch.library.register_fake(
-        f"normops::{name}", lambda *arguments: kernel(False, Head, *arguments), lib=_library
+        f"normops::{name}", lambda *arguments: kernel(False, Head, *arguments), lib=library
     )
 
 
@@ -74,4 +78,4 @@ _define(
     "Tensor weight_high, Tensor weight_low, Tensor grad_bias, Tensor unit)",
     _backward,
 )
-_library.impl("_linear_log_probs_backward", torch.library.fallthrough_kernel, "Autograd")
+library.impl("_linear_log_probs_backward", torch.library.fallthrough_kernel, "Autograd")

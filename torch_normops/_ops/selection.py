@@ -95,7 +95,6 @@ FAMILY = Family(
             {"logits": Role.FULL, "seeds": Role.PER_LINE} | _SETTINGS,
             [Role.PER_LINE],
             formula=sample_formula,
-            onnx=sample_formula,
             samples=[
                 lambda: (leaf(3, 9), torch.arange(3), 2**40, [-1], 0.7, 5, 0.9, 0.1),
                 lambda: (leaf(9, 3), torch.arange(3), 0, [0], *_NUMBERS, *_by_row(3)),

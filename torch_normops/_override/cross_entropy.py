@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_normops import functional
@@ -33,7 +34,9 @@ def _body(
 def _switch(input: Tensor, *rest: Any) -> Tensor:
     if not (may_save_other_tensors() and _suits(input, *rest)):
         return _FUNCTION.stock(input, *rest)
-    return functional.cross_entropy(input, *rest)
+    # PyTorch does not keep the logits, so a program may change them before the backward pass.
+    is_recorded = input.requires_grad and torch.is_grad_enabled()
+    return functional.cross_entropy(input.clone() if is_recorded else input, *rest)
 
 
 def _suits(input: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> bool:

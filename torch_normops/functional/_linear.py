@@ -4,17 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from torch_normops._fallback import falls_back, goes_first
 from torch_normops._library import ops
-from torch_normops._linear.autograd import LinearLogProbs, LinearLoss
+from torch_normops._linear.autograd import LinearLogProbs, LinearLoss, refuse_tangents
 from torch_normops._logits import LineResults, Loss, linear_log_probs_formula
-from torch_normops.functional._log_probs import (
-    LogProbs,
+from torch_normops.functional._log_probs import LogProbs
+from torch_normops.functional._losses import (
     as_classes,
     check_class_weights,
-    check_loss_options,
+    check_scale,
+    checked_reduction,
     in_loss_dtype,
     is_autocast,
     on_mesh_of,
@@ -49,6 +49,7 @@ def linear_log_probs(
             linear_log_probs, input, linear_weight, target, linear_bias=linear_bias, **options
         )
         return LogProbs(leaf[0], leaf[1], leaf[2] if entropy else None)
+    check_scale("linear_log_probs", temperature, softcap, ignore_index)
     tensors = _operands("linear_log_probs", input, linear_weight, linear_bias, target)
     has_kernel = _has_kernel("linear_log_probs", tensors)
     results = _measure(has_kernel, *tensors, *options.values(), False, None)
@@ -90,7 +91,8 @@ def linear_cross_entropy(
             softcap=softcap,
             dtype=dtype,
         )
-    check_loss_options(name, reduction, label_smoothing)
+    check_scale(name, temperature, softcap, ignore_index)
+    reduction = checked_reduction(name, reduction, label_smoothing)
     if dtype is not None and not dtype.is_floating_point:
         raise RuntimeError(f"{name}: dtype must be a floating one, but got {dtype}")
     tensors = _operands(name, input, linear_weight, linear_bias, target)
@@ -100,7 +102,7 @@ def linear_cross_entropy(
     total = (True, weight) if label_smoothing else (False, None)
     arguments = *tensors, temperature, softcap, ignore_index, False, *total
     has_kernel = _has_kernel(name, tensors)
-    if has_kernel and reduction != "none" and _is_trained(tensors) and not _is_recorded():
+    if has_kernel and reduction != "none" and _can_take_gradients_early(tensors):
         value = _with_gradients(loss, arguments)
     else:
         results = _measure(has_kernel, *arguments)
@@ -131,28 +133,25 @@ def _has_kernel(function: str, tensors: tuple[Any, ...]) -> bool:
     factors = [tensor for tensor in tensors[:3] if tensor is not None]
     if any(not goes_first(tensor) and falls_back(function, tensor) for tensor in factors):
         return False
-    is_dual = not torch.compiler.is_compiling() and forward_ad._current_level >= 0
-    if is_dual and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in factors):
-        raise NotImplementedError(
-            f"torch_normops: {function} has derivatives in reverse mode only. "
-            "For forward mode, pass the logits to log_probs or cross_entropy"
-        )
+    refuse_tangents(*factors)
     return True
 
 
-def _is_trained(tensors: tuple[Any, ...]) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def _is_recorded() -> bool:
-    """These tracers keep an operator's own derivatives, and lose an autograd function's."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+def _can_take_gradients_early(tensors: tuple[Any, ...]) -> bool:
+    """A transform hides which tensors are trained, and these tracers lose an autograd function."""
+    return (
+        torch.is_grad_enabled()
+        and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        and not torch._C._are_functorch_transforms_active()
+        and not (torch.compiler.is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+    )
 
 
 def _measure(has_kernel: bool, *arguments: Any) -> LineResults:
     if not has_kernel:
         return LineResults(*linear_log_probs_formula(*arguments))
-    if torch._C._are_functorch_transforms_active():  # which refuse an operator's own derivatives
+    # Transforms refuse an operator's own derivatives, and Dynamo cannot batch an autograd function.
+    if torch._C._are_functorch_transforms_active() and not torch.compiler.is_dynamo_compiling():
         return LineResults(*LinearLogProbs.apply(*arguments))  # type: ignore[no-untyped-call]
     return LineResults(*call_operator("linear_log_probs", *arguments))
 

@@ -10,11 +10,19 @@ from torch.fx import Proxy
 from torch_normops import _pytorch
 from torch_normops._dims import Dims, as_list, ascending, integer
 from torch_normops._fallback import allow_fallback, falls_back, goes_first
-from torch_normops._fill import is_dtensor
 from torch_normops._library import direct
 from torch_normops._logits import LineResults, Loss, log_probs_formula
 from torch_normops._onnx import is_exporting_to_onnx
 from torch_normops.functional._extrema import merge_keywords
+from torch_normops.functional._losses import (
+    as_classes,
+    check_class_weights,
+    check_scale,
+    checked_reduction,
+    in_loss_dtype,
+    is_autocast,
+    on_mesh_of,
+)
 from torch_normops.functional._subclasses import beneath_subclass
 from torch_normops.functional._tracing import as_leaf, call_operator, has_proxy
 
@@ -79,6 +87,7 @@ def log_probs(
         names = "temperature", "softcap", "ignore_index", "entropy"
         leaf = as_leaf(log_probs, logits, target, dim=dim, **dict(zip(names, options, strict=True)))
         return LogProbs(leaf[0], leaf[1], leaf[2] if entropy else None)
+    check_scale("log_probs", temperature, softcap, ignore_index)
     dims = [integer("log_probs", "dim", dim)]
     target = on_mesh_of(logits, as_classes("log_probs", target))
     # PyTorch has no such function to show to a subclass, which so gets the operator.
@@ -107,6 +116,8 @@ def cross_entropy(
     """
     if size_average is not None or reduce is not None:
         reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
+    if softcap is not None or type(ignore_index) is not int:
+        check_scale("cross_entropy", 1.0, softcap, ignore_index)
     if is_dynamo_compiling() or not (
         direct.is_plain(input) and direct.are_plain_indices(target) and weight is None and not dtype
     ):
@@ -114,7 +125,7 @@ def cross_entropy(
         if (loss_elsewhere := _without_kernel(input, rest, softcap, dtype)) is not None:
             return loss_elsewhere
 
-    check_loss_options("cross_entropy", reduction, label_smoothing)
+    reduction = checked_reduction("cross_entropy", reduction, label_smoothing)
     dim = min(1, input.dim() - 1)
     target = _as_targets_of(input, on_mesh_of(input, as_classes("cross_entropy", target)))
     weight = on_mesh_of(input, weight)
@@ -153,7 +164,8 @@ def _without_kernel(
         drop_ins = {_pytorch.cross_entropy: cross_entropy}
         logits = _prepared(input, softcap, dtype)
         return beneath_subclass("cross_entropy", drop_ins, _pytorch.cross_entropy, logits, *rest)
-    if _leaves_to_pytorch(input, rest[0], dtype):
+    # ONNX's own node silently leaves out any smoothing.
+    if _leaves_to_pytorch(input, rest[0], dtype) or (is_exporting_to_onnx() and not rest[-1]):
         return _pytorch.cross_entropy(_prepared(input, softcap, dtype), *rest)
     return None
 
@@ -164,7 +176,7 @@ def _leaves_to_pytorch(input: Tensor, target: Tensor, dtype: torch.dtype | None)
     if isinstance(target, Tensor) and target.is_floating_point():
         allow_fallback("cross_entropy", "probabilities as the target")
         return True
-    return is_exporting_to_onnx()
+    return False
 
 
 def _prepared(input: Tensor, softcap: float | None, dtype: torch.dtype | None) -> Tensor:
@@ -186,50 +198,3 @@ def _as_targets_of(input: Tensor, target: Tensor) -> Tensor:
             f"but has shape {list(target.shape)}"
         )
     return target
-
-
-def as_classes(function: str, target: Tensor) -> Tensor:
-    if not isinstance(target, Tensor):
-        raise TypeError(f"{function}: target must be a Tensor, but got {type(target).__name__}")
-    return target.long() if target.dtype == torch.uint8 else target
-
-
-def on_mesh_of(logits: Tensor, tensor: Any) -> Any:
-    """Beside a DTensor, a plain target or class weight is replicated, as in ``loss_parallel()``."""
-    if is_dtensor(logits) and isinstance(tensor, Tensor) and not is_dtensor(tensor):
-        return type(logits).from_local(tensor, logits.device_mesh)
-    return tensor
-
-
-def check_loss_options(function: str, reduction: str, smoothing: float) -> None:
-    if reduction not in ("none", "mean", "sum"):
-        raise ValueError(
-            f"{function}: reduction must be 'none', 'mean' or 'sum', but got {reduction!r}"
-        )
-    if not 0 <= smoothing <= 1:
-        raise RuntimeError(f"{function}: label_smoothing must be from 0 to 1, but got {smoothing}")
-
-
-def check_class_weights(function: str, loss: Loss) -> None:
-    weight = loss.weight
-    if weight is None:
-        return
-    if weight.shape != (loss.classes,) or not weight.is_floating_point():
-        raise RuntimeError(
-            f"{function}: weight must be floating, with one value for each of the {loss.classes} "
-            f"classes, but is {weight.dtype} of shape {list(weight.shape)}"
-        )
-    if weight.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError(f"{function}: weight has no derivative, and so must not require one")
-
-
-def is_autocast(tensor: Tensor) -> bool:
-    device = tensor.device.type
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-
-
-def in_loss_dtype(loss: Tensor, logits: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """Under autocast, PyTorch's losses are in float32."""
-    if loss.dtype == logits.dtype or dtype == torch.float32 or is_autocast(logits):
-        return loss
-    return loss.to(logits.dtype)

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from torch_normops._fallback import falls_back, goes_first
+from torch_normops._fill import is_dtensor
+from torch_normops._onnx import is_exporting_to_onnx
 from torch_normops._selection import filter_logits_formula, sample_formula
+from torch_normops.functional._losses import on_mesh_of
 from torch_normops.functional._tracing import as_leaf, call_operator, has_proxy
 from torch_normops.random import key_counter
 
@@ -62,6 +65,8 @@ def sample(
     settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     if has_proxy(logits, seed, step, *settings.values()):
         return as_leaf(sample, logits, **settings, seed=seed, step=step, generator=generator)
+    if is_exporting_to_onnx():
+        raise NotImplementedError("torch_normops: sample has no ONNX form. Export filter_logits")
     filters = _filters("sample", logits, settings)
     arguments: list[Any] = [logits, _seeds_for(logits, seed, generator), step, [-1], *filters]
     if not goes_first(logits) and falls_back("sample", logits):
@@ -97,23 +102,26 @@ def _for_each_row(function: str, name: str, values: Tensor, logits: Tensor) -> T
             f"but has shape {list(values.shape)}"
         )
     values = _queued_to(values, logits.device)
-    return values.expand(rows) if values.dim() == 0 else values.reshape(rows)
+    return on_mesh_of(logits, values.expand(rows) if values.dim() == 0 else values.reshape(rows))
 
 
 def _seeds_for(
     logits: Tensor, seed: Sequence[int] | Tensor | None, generator: torch.Generator | None
 ) -> Tensor:
     rows, device = logits.shape[:-1], logits.device
-    if seed is None and generator is None:
-        return torch.randint(2**63 - 1, rows, device=device)
-    if generator is not None:
-        if seed is not None:
-            raise ValueError("sample: pass either seed or generator, but got both")
-        drawn = torch.randint(2**63 - 1, rows, generator=generator, device=generator.device)
-        return _queued_to(drawn, device)
-    if not isinstance(seed, Tensor):
-        key = key_counter(seed, device)[0]  # type: ignore[arg-type]
-        return (torch.arange(math.prod(rows), device=device) + key).view(rows)
+    if seed is None:
+        source = device if generator is None else generator.device
+        options: dict[str, Any] = {} if generator is None else {"generator": generator}
+        seed = _queued_to(torch.randint(2**63 - 1, rows, device=source, **options), device)
+        if is_dtensor(logits):
+            from torch_normops._dtensor.shards import from_first_rank
+
+            seed = from_first_rank(seed, logits)
+    elif generator is not None:
+        raise ValueError("sample: pass either seed or generator, but got both")
+    elif not isinstance(seed, Tensor):
+        key = key_counter(seed, device)[0]
+        seed = (torch.arange(math.prod(rows), device=device) + key).view(rows)
     if seed.dim() == 0 and len(rows) > 0:  # which would give all rows the same noise
         raise RuntimeError(f"sample: seed must have a value for each row, as {list(rows)}")
     return _for_each_row("sample", "seed", seed, logits)

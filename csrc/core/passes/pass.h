@@ -51,6 +51,7 @@ struct Pass {
   static constexpr bool kWrites = true;
   static constexpr bool kReadsGrad = false;
   static constexpr bool kKeeps = false;
+  static constexpr bool kIsExact = false;  // whether its fold has the same bits in any order
   // Whether a strand may be padded with kPadding, in the source and the gradient, and still fold to
   // the same state.
   static constexpr bool kPads = false;

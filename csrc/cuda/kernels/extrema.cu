@@ -26,6 +26,7 @@ struct Extrema : DevicePass {
   using S = Compute<T>;
   using State = Winners<S, int64_t, kEnds>;
   static constexpr bool kWrites = false;
+  static constexpr bool kIsExact = true;
 
   ExtremeResult ends[2];
 

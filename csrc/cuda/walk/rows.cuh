@@ -45,8 +45,7 @@ struct RowKernel {
       announce_to_cluster();
     }
     typename Held::Slice slice(seat(), plan, geometry.reduced);
-    // The extrema are exact in any order.
-    if (!folds(phase) || !Op::kWrites) {
+    if (!folds(phase) || Op::kIsExact) {
       slice.line_up(io);
     }
     // NOLINTNEXTLINE(misc-const-correctness): some passes load it again
