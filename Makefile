@@ -20,7 +20,7 @@ CXX_FILES := $(shell find benchmarks csrc tests -name '*.h' -o -name '*.cpp' -o 
 # glibc keeps freed memory, so that the benchmark compares kernels and not page faults.
 WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
 
-.PHONY: run build clean lint tidy format bench bench-overhead bench-models bench-backend gpu-check
+.PHONY: run build clean lint tidy format bench bench-overhead bench-linear bench-models bench-backend gpu-check
 .PHONY: test test-slow test-models test-large test-long test-install test-sanitized test-planted
 .PHONY: test-platforms test-avx512 test-matrix test-emulated test-cuda-build
 
@@ -89,6 +89,9 @@ bench: build $(VENV)/.bench
 
 bench-overhead: build
 	$(PY) -m benchmarks.overhead $(ARGS)
+
+bench-linear: build
+	$(PY) -m benchmarks.linear $(ARGS)
 
 bench-models: build $(VENV)/.models
 	$(WARM_ALLOCATOR) $(PY) -m benchmarks.models $(ARGS)

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import torch_normops
-from benchmarks import overhead
+from benchmarks import linear, overhead
 from torch_normops import __main__ as self_check
 from torch_normops import functional
 
@@ -63,6 +63,13 @@ def test_self_check_fails_on_a_wrong_result(capsys, monkeypatch):
     monkeypatch.setattr(functional, "normalize", lambda x, dim: right(x, dim=dim) * 1.0001)
     assert self_check.main(seconds_per_row=0) == 1
     assert re.search(r"^l2_normalize .* WRONG$", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_linear_benchmark_measures_every_way(capsys):
+    linear.main(["--tokens", "9", "--classes", "70", "--dtype", "float32"])
+    errors = re.findall(r"\d\.\de-\d\d", capsys.readouterr().out)
+    assert len(errors) == 3 * len(linear.WAYS)
+    assert max(map(float, errors)) < 1e-5
 
 
 def test_overhead_benchmark_times_every_drop_in(capsys, monkeypatch):

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
+from torch_normops._constants import never_compiled_alone
 from torch_normops._fill import is_dtensor
 from torch_normops._library import ops
 from torch_normops._linear.head import Gradients
@@ -131,6 +132,7 @@ def refuse_tangents(*factors: Tensor | None) -> None:
         )
 
 
+@never_compiled_alone
 def _record(*arguments: Any) -> Any:
     """``register_autograd`` would drop tangents silently."""
     factors = arguments[:3]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_normops._constants import never_compiled_alone
 from torch_normops._linear.checks import check_call
 from torch_normops._linear.head import Gradients, Head
 from torch_normops._linear.sums import Sums
@@ -57,6 +58,7 @@ def gradients_in(results: Sequence[Any]) -> Gradients:
 
 
 def _define(name: str, schema: str, kernel: Any) -> None:
+    @never_compiled_alone
     def run(*arguments: Any, head_from: Callable[..., Head] = Head) -> tuple[Tensor, ...]:
         with torch.no_grad(), torch._C._DisableAutocast():
             return kernel(True, head_from, *arguments)
