@@ -1,4 +1,4 @@
-"""One training step of a linear layer and its loss: ours, the plain formula and PyTorch's chunks."""
+"""A training step of a linear layer and its loss: ours, plain, and in PyTorch's chunks."""
 
 import argparse
 import time

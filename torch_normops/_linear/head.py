@@ -195,8 +195,10 @@ class Head:
         """
         classes = chunk.target.clamp(0, logits.size(1) - 1)
         is_here = ((classes == chunk.target) & (chunk.target != self.ignore_index)).unsqueeze(1)
-        picked = logits.gather(1, classes.unsqueeze(1))
-        logits.scatter_(1, classes.unsqueeze(1), picked.masked_fill(is_here, -math.inf))
+        # On the CPU, `scatter_` would copy 16-bit logits to float32.
+        places = torch.arange(len(classes), device=classes.device), classes
+        picked = logits[places].unsqueeze(1)
+        logits[places] = picked.masked_fill(is_here, -math.inf).squeeze(1)
         of_total = grads[3]
         if of_total is not None and self.weight is not None:
             of_total = of_total * self.weight[classes].float()

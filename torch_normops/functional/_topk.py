@@ -43,7 +43,7 @@ def topk(
         return beneath_subclass("topk", {_pytorch.topk: topk}, _pytorch.topk, *arguments)
     if falls_back("topk", input):
         return _pytorch.topk(*arguments)
-    if isinstance(k, Tensor) and torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+    if isinstance(k, Tensor) and torch.jit.is_tracing():
         allow_fallback("topk", "a traced k")  # which only PyTorch's own operators follow
         return _pytorch.topk(*arguments)
     if not (isinstance(largest, bool) and isinstance(sorted, bool)):
