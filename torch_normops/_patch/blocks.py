@@ -37,13 +37,14 @@ class Block:
     """The replacement for such a ``forward``."""
 
     class_forward: Forward
-    fusing_forward: Forward
+    forward_on_a_view: Forward
+    rebuild: Callable[[Forward], Forward | None]  # gave the second for the first
 
     def __call__(self, module: nn.Module, _: Journal, /, *args: Any, **kwargs: Any) -> Any:
         forward = type(module).forward
         if forward is self.class_forward:
-            return self.fusing_forward(module, *args, **kwargs)
-        return (_fusing(forward) or forward)(module, *args, **kwargs)
+            return self.forward_on_a_view(module, *args, **kwargs)
+        return (self.rebuild(forward) or forward)(module, *args, **kwargs)
 
     def serves(self, forward: Forward) -> bool:
         """Whether that only adds decorators, as in the subclass that FSDP2 gives a block."""
@@ -52,19 +53,27 @@ class Block:
         return inspect.unwrap(forward) is inspect.unwrap(self.class_forward)
 
 
-def for_class(cls: type[nn.Module]) -> Block | None:
-    fusing_forward = _fusing(cls.forward)
-    return None if fusing_forward is None else Block(cls.forward, fusing_forward)
-
-
 @functools.cache
 def _fusing(forward: Any) -> Forward | None:
-    """The same decorators, which get the module itself, around a call on the view."""
+    return redecorated(forward, _on_a_view)
+
+
+def for_class(
+    cls: type[nn.Module], rebuild: Callable[[Forward], Forward | None] = _fusing
+) -> Block | None:
+    forward = rebuild(cls.forward)
+    return None if forward is None else Block(cls.forward, forward, rebuild)
+
+
+def redecorated(
+    forward: Any, on_a_view: Callable[[FunctionType], Forward | None]
+) -> Forward | None:
+    """The same decorators, which get the module itself, around a call on a view."""
     if type(forward) is not FunctionType:
         return None
     if not hasattr(forward, "__wrapped__"):
-        return _on_a_view(forward)
-    inner = _fusing(forward.__wrapped__)
+        return on_a_view(forward)
+    inner = redecorated(forward.__wrapped__, on_a_view)
     # A decorator that looks into the function's code would find ours.
     if inner is None or "__code__" in forward.__code__.co_names:
         return None

@@ -111,7 +111,7 @@ def runs_ours(module: nn.Module, switch: Switch, softmax: str | None) -> bool:
     ):
         reason = "a forward that has been replaced"
     elif observers.are_functions_watched():
-        reason = "calls under a TorchFunctionMode or an ONNX export"
+        reason = observers.WATCHED_FUNCTIONS
     elif isinstance(replacement, Norm):
         reason = replacement.why_outdated(module)
     elif softmax is not None and is_wrapped(softmax):

@@ -8,9 +8,9 @@ from typing import Any, NoReturn, SupportsIndex, cast
 from torch.fx import Proxy
 from torch.nn import Module
 
-from torch_normops._patch import forwards, library_hooks, probe
+from torch_normops._patch import forwards, language, library_hooks, probe
 from torch_normops._patch.layers import Norm
-from torch_normops._patch.switch import Switch, is_ours, remove_switch, switch_of
+from torch_normops._patch.switch import LanguageParts, Switch, is_ours, remove_switch, switch_of
 from torch_normops._patch.traits import ABSENT, Settings, Shapes
 
 Forward = Callable[..., Any]
@@ -23,18 +23,37 @@ def switch_on(module: Module, replacement: Forward) -> None:
         return
     cls = type(module)
     forward = _forward(cls.__name__, cls.forward, forwards.softmax_of(cls))
-    switch = switch_of(module) or Switch(module)
-    switch.is_on, switch.class_forward, switch.replacement = True, cls.forward, replacement
+    switch = _attached(module)
+    switch.class_forward, switch.replacement = cls.forward, replacement
     holder, key = library_hooks.innermost_forward(module)
     holder[key] = MethodType(forward, switch)
+
+
+def switch_language_on(module: Module, parts: LanguageParts) -> None:
+    """A method that someone else has bound on the instance stays."""
+    if not any(parts):
+        return
+    switch = _attached(module)
+    switch.language = parts
+    for name, method in language.methods_for(parts).items():
+        if name not in vars(module) or is_ours(vars(module)[name]):
+            vars(module)[name] = MethodType(method, switch)
+    if parts.head is not None and (replacement := language.head.for_class(type(module))):
+        switch_on(module, replacement)
+
+
+def _attached(module: Module) -> Switch:
+    switch = switch_of(module) or Switch(module)
+    switch.is_on = True
     for method in (__reduce_ex__, _replicate_for_data_parallel, __prepare_scriptable__):
         vars(module)[method.__name__] = MethodType(method, switch)
+    return switch
 
 
 def switch_off(module: Module) -> None:
     if switch := switch_of(module):
         # From here on, our forward calls the class's, also for those who have kept it.
-        switch.is_on = False
+        switch.is_on, switch.language = False, LanguageParts()
         switch.journal.when_idle(functools.partial(_remove, switch))
 
 
@@ -77,13 +96,18 @@ def __reduce_ex__(self: Switch, protocol: SupportsIndex) -> tuple[Any, ...]:
         return reduced
     if isinstance(self.replacement, Norm) and (traits := self.replacement.traits):
         return unpickle_probed, (create, arguments, traits.settings, traits.shapes), *state
-    return unpickle, (_PICKLE_FORMAT, create, arguments), *state
+    if self.replacement is not None and self.language.head is None:
+        create, arguments = unpickle, (_PICKLE_FORMAT, create, arguments)
+    if any(self.language):
+        create, arguments = unpickle_language, (create, arguments, *self.language)
+    return create, arguments, *state
 
 
 def _replicate_for_data_parallel(self: Switch) -> Module:
     replica = self.unswitched_twin()._replicate_for_data_parallel()
-    if self.is_on and type(replica).forward is self.class_forward:
+    if self.is_on and self.replacement and type(replica).forward is self.class_forward:
         switch_on(replica, self.replacement)
+    switch_language_on(replica, self.language)
     return replica
 
 
@@ -118,4 +142,19 @@ def unpickle_probed(
     return module
 
 
-unpickle.__module__ = unpickle_probed.__module__ = "torch_normops._patch.classes"
+def unpickle_language(
+    create: Callable[..., Module],
+    arguments: tuple[Any, ...],
+    loss: bool,
+    head: str | None,
+    sampling: bool,
+) -> Module:
+    """Likewise. With an unknown version of transformers, these parts stay stock."""
+    module = create(*arguments)
+    if language.library.why_unknown() is None:
+        switch_language_on(module, LanguageParts(loss, head, sampling))
+    return module
+
+
+for _function in (unpickle, unpickle_probed, unpickle_language):
+    _function.__module__ = "torch_normops._patch.classes"

@@ -9,6 +9,8 @@ from torch_normops._onnx import is_exporting_to_onnx
 from torch_normops._patch import library_hooks
 from torch_normops._wrappers import is_defined_in
 
+WATCHED_FUNCTIONS = "calls under a TorchFunctionMode or an ONNX export"
+
 
 def has_hooks(module: nn.Module) -> bool:
     """Or a way of its own to be called. A wrapped ``forward`` does not count."""

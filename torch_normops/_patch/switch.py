@@ -3,16 +3,26 @@
 import copy
 import operator
 import weakref
-from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.nn import Module
 
 from torch_normops._journal import Journal
 
 _ATTRIBUTE = "_normops_switch"
-_METHODS = ("forward", "__reduce_ex__", "_replicate_for_data_parallel", "__prepare_scriptable__")
+_METHODS = (
+    *("forward", "__reduce_ex__", "_replicate_for_data_parallel", "__prepare_scriptable__"),
+    *("_loss_function", "_get_logits_processor"),
+)
+
+
+class LanguageParts(NamedTuple):
+    """What is switched in a language model."""
+
+    loss: bool = False
+    head: str | None = None  # the child whose logits training does without
+    sampling: bool = False
 
 
 class Switch:
@@ -23,7 +33,8 @@ class Switch:
     """
 
     # Kept here, since the Dynamo of torch 2.11 cannot follow it from a bound method's closure.
-    replacement: Callable[..., Any]
+    replacement: Any = None  # for the forward, which a language model may keep
+    language = LanguageParts()
 
     def __init__(self, module: Module) -> None:
         self.is_on = True
@@ -58,7 +69,7 @@ class Switch:
         twin = copy.deepcopy(self.module(), memo)
         switch = switch_of(twin) or Switch(twin)
         switch.is_on = switch.is_on and switch_of(self.module()) is not None
-        switch.replacement = self.replacement
+        switch.replacement, switch.language = self.replacement, self.language
         return switch
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,0 +1,54 @@
+"""What is needed of transformers, which whoever holds one of its models has imported already."""
+
+import sys
+from typing import Any
+
+import torch.nn.functional as F
+from torch.nn import Module
+
+from torch_normops._wrappers import is_defined_in, is_pytorchs
+
+KNOWN_VERSIONS = ("5.27",)
+_GENERATION = "transformers.generation.utils"
+_LOSSES = "transformers.loss.loss_utils"
+
+
+def can_generate(module: Module) -> bool:
+    generation = sys.modules.get(_GENERATION)
+    return generation is not None and isinstance(module, generation.GenerationMixin)
+
+
+def why_unknown() -> str | None:
+    version = sys.modules["transformers"].__version__
+    if ".".join(version.split(".")[:2]) in KNOWN_VERSIONS:
+        return None
+    return f"transformers {version} is not a known version ({', '.join(KNOWN_VERSIONS)})"
+
+
+def stock_loss(model: Module) -> Any:
+    """What ``model.loss_function`` is, unless one has been set on the instance."""
+    losses = sys.modules[_LOSSES].LOSS_MAPPING
+    return losses.get(getattr(model, "loss_type", None), losses["ForCausalLM"])
+
+
+def has_plain_causal_loss(model: Module) -> bool:
+    """Other libraries replace any of the three functions that it goes through."""
+    loss = stock_loss(model)
+    return (
+        is_defined_in(loss, _LOSSES)
+        and loss.__name__ == "ForCausalLMLoss"
+        and is_defined_in(sys.modules[_LOSSES].fixed_cross_entropy, _LOSSES)
+        and is_pytorchs(F.cross_entropy, "cross_entropy")
+    )
+
+
+def has_stock_method(model: Module, name: str) -> bool:
+    return getattr(type(model), name) is getattr(sys.modules[_GENERATION].GenerationMixin, name)
+
+
+def is_warper(processor: Any, *kinds: str) -> bool:
+    """Whether it is transformers' own class of such a kind, such as "TopK", and masks with -inf."""
+    classes = vars(sys.modules["transformers.generation.logits_process"])
+    return getattr(processor, "filter_value", -float("inf")) == -float("inf") and any(
+        type(processor) is classes[f"{kind}LogitsWarper"] for kind in kinds
+    )

@@ -1,0 +1,134 @@
+"""``sampling=True``: ``generate`` gets its scores without sorting a row, and our draw."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves
+
+from torch_normops import functional
+from torch_normops._fallback import note_fallback
+from torch_normops._patch import observers
+from torch_normops._patch.language import library
+from torch_normops._patch.switch import Switch, is_ours
+from torch_normops._wrappers import is_wrapped
+
+ATTRIBUTE = "_get_logits_processor"
+_SPARE_CANDIDATES = 32  # beyond twice top_k, for tokens that tie with the last one
+
+
+def obstacle(model: Module) -> str | None:
+    is_replaced = ATTRIBUTE in vars(model) and not is_ours(vars(model)[ATTRIBUTE])
+    if is_replaced or not all(library.has_stock_method(model, m) for m in (ATTRIBUTE, "_sample")):
+        return "it has a way of its own to sample"
+    return None
+
+
+def get_logits_processor(self: Switch, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+    model: Any = self.module()
+    processors = getattr(type(model), ATTRIBUTE)(model, generation_config, *args, **kwargs)
+    # Continuous batching gives no length, and picks processors by their classes.
+    is_sampling = generation_config.do_sample and "input_ids_seq_length" in kwargs
+    if not is_sampling or not self.language.sampling:
+        return processors
+    if observers.are_functions_watched() or is_wrapped("softmax"):
+        note_fallback("sampling=True", "a TorchFunctionMode or a wrapped F.softmax")
+        return processors
+    return type(processors)([*_without_sorts(processors), _DrawnByUs()])
+
+
+def _without_sorts(processors: Sequence[Any]) -> list[Any]:
+    def only_drops_the_lowest(processor: Any) -> bool:
+        return library.is_warper(processor, "Temperature", "TopK", "TopP", "MinP")
+
+    replaced: list[Any] = []
+    for is_known, group in itertools.groupby(processors, only_drops_the_lowest):
+        run = list(group)
+        leading = next((p for p in run if not library.is_warper(p, "Temperature")), None)
+        if is_known and library.is_warper(leading, "TopK"):
+            replaced.append(_AmongTopK(leading.top_k, run))  # type: ignore[union-attr]
+        else:
+            replaced += [_TopP(p) if library.is_warper(p, "TopP") else p for p in run]
+    return replaced
+
+
+class _AmongTopK:
+    """Runs transformers' own filters on the few tokens that top-k can keep."""
+
+    def __init__(self, top_k: int, warpers: Sequence[Any]) -> None:
+        self._top_k, self._warpers = top_k, warpers
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        count = 2 * self._top_k + _SPARE_CANDIDATES
+        if count < scores.size(-1):
+            best, tokens = functional.topk(scores, count)
+            last = best[..., -1]
+            if not ((last == best[..., self._top_k - 1]) & (last > -math.inf)).any():
+                return _spread(self._filtered(input_ids, best), tokens, scores)
+            note_fallback("sampling=True", "a long run of ties at top_k")
+        return self._filtered(input_ids, scores)
+
+    def _filtered(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        for warper in self._warpers:
+            scores = warper(input_ids, scores)
+        return scores
+
+
+class _TopP:
+    """Sorts only what ``filter_logits`` keeps, to cut among the last ties as transformers does."""
+
+    def __init__(self, warper: Any) -> None:
+        self._top_p, self._least = warper.top_p, warper.min_tokens_to_keep
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        kept = functional.filter_logits(scores, top_p=max(self._top_p, 1e-30)) != -math.inf
+        count = min(max(int(kept.count_nonzero(-1).max()), self._least), scores.size(-1))
+        best, tokens = functional.topk(scores, count)
+        shares = (best - functional.logsumexp(scores, -1, keepdim=True)).double().exp()
+        is_cut = shares.cumsum(-1) - shares >= self._top_p
+        is_cut[..., : self._least] = False
+        return _spread(best.masked_fill(is_cut, -math.inf), tokens, scores)
+
+
+def _spread(values: Tensor, tokens: Tensor, like: Tensor) -> Tensor:
+    return torch.full_like(like, -math.inf).scatter_(-1, tokens, values)
+
+
+class _DrawnByUs:
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return scores.as_subclass(_Marked) if type(scores) is Tensor else scores
+
+
+class _Marked(Tensor):
+    """Reaches the ``softmax`` and ``multinomial`` that are inline in transformers' loop.
+
+    It holds the true values, and its first use turns it into a plain tensor. So any other decoding
+    method works as it did, and ``output_scores`` returns nothing of ours.
+    """
+
+    scores: Tensor  # if these are their probabilities
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, scores = kwargs or {}, None
+        for leaf in tree_leaves((args, kwargs)):
+            if type(leaf) is cls:
+                scores = vars(leaf).pop("scores", None)
+                leaf.__class__ = Tensor  # type: ignore[assignment]
+        is_alone = len(args) == 1
+        if function is F.softmax and is_alone and kwargs["dim"] == -1 and not kwargs["dtype"]:
+            probabilities = functional.softmax(args[0], -1).as_subclass(cls)
+            probabilities.scores = args[0]
+            return probabilities
+        is_one_draw = function is torch.multinomial and is_alone and kwargs == {"num_samples": 1}
+        if is_one_draw and scores is not None:
+            return functional.sample(scores).unsqueeze(-1)
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
