@@ -158,7 +158,7 @@ def test_any_other_use_builds_the_logits(use):
 
 
 @pytest.mark.parametrize("is_late", [False, True], ids=["before", "after"])
-@pytest.mark.parametrize("place", ["instance", "mapping", "functional"])
+@pytest.mark.parametrize("place", ["instance", "class", "mapping", "functional"])
 def test_a_replaced_loss_still_runs(place, is_late, monkeypatch):
     from transformers.loss.loss_utils import LOSS_MAPPING
 
@@ -168,6 +168,8 @@ def test_a_replaced_loss_still_runs(place, is_late, monkeypatch):
     model, stock = patched(tiny(), loss=True) if is_late else tiny(), tiny()
     if place == "instance":
         model.loss_function = stock.loss_function = other
+    elif place == "class":
+        monkeypatch.setattr(type(model), "loss_function", staticmethod(other))
     elif place == "mapping":
         monkeypatch.setitem(LOSS_MAPPING, "ForCausalLM", other)
     else:
@@ -283,18 +285,18 @@ def test_offloading(is_late):
     assert "log_probs" in counts.calls
 
 
-@pytest.mark.parametrize("has_lora", [False, True], ids=["full", "lora in bfloat16"])
-def test_the_trainer(has_lora, tmp_path):
+def trained(model, folder, bf16=False):
+    """What the real Trainer logs."""
     import transformers
 
-    tokens = torch.randint(3, VOCABULARY, (8, 9))
+    tokens = torch.randint(3, VOCABULARY, (8, 9), generator=torch.Generator().manual_seed(0))
     # Unequal counts of targets show whether accumulation weighs the batches as stock does.
     data = [
         {"input_ids": row, "labels": row.masked_fill(torch.arange(9) < i, -100)}
         for i, row in enumerate(tokens)
     ]
     arguments = transformers.TrainingArguments(
-        tmp_path,
+        folder,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         gradient_checkpointing=True,
@@ -304,29 +306,41 @@ def test_the_trainer(has_lora, tmp_path):
         eval_strategy="steps",
         eval_steps=2,
         save_steps=4,
-        bf16=has_lora,
+        bf16=bf16,
         use_cpu=True,
         report_to=[],
         disable_tqdm=True,
     )
+    trainer = transformers.Trainer(
+        model,
+        arguments,
+        train_dataset=data,
+        eval_dataset=data,
+        compute_metrics=lambda result: {"logit": abs(result.predictions).mean()},
+    )
+    trainer.train()
+    keys = "loss", "grad_norm", "eval_loss", "eval_logit"
+    logged = [float(log[key]) for log in trainer.state.log_history for key in keys if key in log]
+    assert len(logged) == 12
+    return torch.tensor(logged)
 
-    def history(model):
-        trainer = transformers.Trainer(
-            with_lora(model, "q_proj", "up_proj") if has_lora else model,
-            arguments,
-            train_dataset=data,
-            eval_dataset=data,
-            compute_metrics=lambda result: {"logit": abs(result.predictions).mean()},
-        )
-        trainer.train()
-        keys = "loss", "grad_norm", "eval_loss", "eval_logit"
-        return [float(log[key]) for log in trainer.state.log_history for key in keys if key in log]
 
-    expected = history(tiny())
-    assert len(expected) == 12
-    for loss in (False, True):
-        with count_calls() as counts:
-            logged = history(patched(tiny(), loss=loss))
-        assert logged == pytest.approx(expected, rel=0.03 if has_lora else 1e-4)
-        assert counts.calls["_linear_log_probs_backward"] == 8 * loss
-        assert counts.calls["log_probs"] >= 8 + 2
+@either_way
+@pytest.mark.parametrize("has_lora", [False, True], ids=["full", "lora"])
+def test_the_trainer(has_lora, loss, tmp_path):
+    model, stock = (with_lora(tiny(), "q_proj", "up_proj") if has_lora else tiny() for _ in "12")
+    with count_calls() as counts:
+        logged = trained(patched(model, loss=loss), tmp_path)
+    assert_close(logged, trained(stock, tmp_path), rtol=1e-4, atol=0)
+    assert counts.calls["_linear_log_probs_backward"] == 8 * loss
+    assert counts.calls["log_probs"] >= 8 + 2
+
+
+def test_the_trainer_in_mixed_precision_is_as_near_to_float32_as_stock(tmp_path):
+    # With the usual large weights, one rounding sends even stock's run another way.
+    exact, stock, model = (tiny(initializer_range=0.1) for _ in range(3))
+    exact, stock = trained(exact, tmp_path), trained(stock, tmp_path, bf16=True)
+    with count_calls() as counts:
+        logged = trained(patched(model, loss=True), tmp_path, bf16=True)
+    assert torch.dist(logged, exact) <= 2 * torch.dist(stock, exact)
+    assert counts.calls["_linear_log_probs_backward"] == 8

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from torch_normops._patch import library_hooks
+from torch_normops._patch import forwards, library_hooks
 from torch_normops._patch.language import head, library, loss, rehearsal, sampling
 from torch_normops._patch.switch import LanguageParts, switch_of
 
@@ -60,8 +60,10 @@ def _why_logits_are_needed(model: Module, head_name: str | None) -> str | None:
         reason: str | None = "no linear head of its own"
     elif not library_hooks.is_replaceable(model):
         reason = "a forward bound on the instance"
+    elif forwards.neighbours(model):
+        reason = "a forward that is taken for fusing a norm"
     elif head.for_class(type(model)) is None:
-        reason = "a forward that cannot be followed from its head to its loss"
+        reason = rehearsal.UNCLEAR
     else:
         child = model.get_submodule(head_name)
         reason = head.obstacle(child) or rehearsal.obstacle(model, head_name)

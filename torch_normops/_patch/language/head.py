@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_normops._fallback import note_fallback
+from torch_normops._fallback import KERNEL_DEVICES, note_fallback
 from torch_normops._patch import blocks, dataflow, observers
 from torch_normops._patch.language import loss
 from torch_normops._patch.language.deferred import DeferredLogits
@@ -17,7 +17,10 @@ from torch_normops._patch.switch import Switch, is_ours, switch_of
 
 
 def name_in(model: Any) -> str | None:
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    try:
+        head = model.get_output_embeddings()
+    except (AttributeError, NotImplementedError):  # as in some models that are made of others
+        return None
     return next((name for name, child in model.named_children() if child is head), None)
 
 
@@ -35,6 +38,8 @@ def obstacle(head: Any) -> str | None:
     is_plain = torch.compiler.is_exporting() or type(weight) in (Tensor, nn.Parameter)
     if not is_plain or F.linear is not torch._C._nn.linear:
         return "a head whose weight is sharded, quantized or computed"
+    if weight.device.type not in KERNEL_DEVICES:
+        return f"a head on device {weight.device.type}"
     return None
 
 

@@ -6,16 +6,23 @@ from typing import Any
 import torch.nn.functional as F
 from torch.nn import Module
 
+from torch_normops._patch.switch import is_ours
 from torch_normops._wrappers import is_defined_in, is_pytorchs
 
 KNOWN_VERSIONS = ("5.27",)
 _GENERATION = "transformers.generation.utils"
+_MODELS = "transformers.modeling_utils"
 _LOSSES = "transformers.loss.loss_utils"
 
 
 def can_generate(module: Module) -> bool:
-    generation = sys.modules.get(_GENERATION)
-    return generation is not None and isinstance(module, generation.GenerationMixin)
+    models, generation = sys.modules.get(_MODELS), sys.modules.get(_GENERATION)
+    return (
+        models is not None
+        and generation is not None
+        and isinstance(module, models.PreTrainedModel)
+        and isinstance(module, generation.GenerationMixin)
+    )
 
 
 def why_unknown() -> str | None:
@@ -42,8 +49,12 @@ def has_plain_causal_loss(model: Module) -> bool:
     )
 
 
-def has_stock_method(model: Module, name: str) -> bool:
-    return getattr(type(model), name) is getattr(sys.modules[_GENERATION].GenerationMixin, name)
+def is_overridden(model: Module, name: str) -> bool:
+    """In the model's class, or by someone else on the instance."""
+    mixin, base = sys.modules[_GENERATION].GenerationMixin, sys.modules[_MODELS].PreTrainedModel
+    stock = getattr(mixin, name, None) or getattr(base, name, None)
+    is_bound = name in vars(model) and not is_ours(vars(model)[name])
+    return is_bound or getattr(type(model), name, None) is not stock
 
 
 def is_warper(processor: Any, *kinds: str) -> bool:

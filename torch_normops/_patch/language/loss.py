@@ -14,7 +14,7 @@ from torch_normops._fallback import note_fallback
 from torch_normops._patch import observers
 from torch_normops._patch.language import library
 from torch_normops._patch.language.deferred import DeferredLogits
-from torch_normops._patch.switch import Switch, is_ours
+from torch_normops._patch.switch import Switch
 
 ATTRIBUTE = "_loss_function"  # where the model's `loss_function` property looks first
 
@@ -24,7 +24,7 @@ def obstacle(model: Module) -> str | None:
     codes = (getattr(inspect.unwrap(f), "__code__", None) for f in forwards if f is not None)
     if not any(code is not None and "loss_function" in code.co_names for code in codes):
         return "its forward does not call loss_function"
-    has_its_own = ATTRIBUTE in vars(model) and not is_ours(vars(model)[ATTRIBUTE])
+    has_its_own = any(library.is_overridden(model, name) for name in (ATTRIBUTE, "loss_function"))
     if has_its_own or not library.has_plain_causal_loss(model):
         return "its loss is not transformers' own causal one"
     return None

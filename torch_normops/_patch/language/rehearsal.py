@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch_normops._patch.language.deferred import DeferredLogits
 from torch_normops._patch.language.head import DeferringHead
 
+UNCLEAR = "a forward that cannot be followed from its head to its loss"
+
 
 def obstacle(model: nn.Module, head_name: str) -> str | None:
     head, losses = _Head(model.get_submodule(head_name)), []
@@ -28,7 +30,7 @@ def obstacle(model: nn.Module, head_name: str) -> str | None:
     if head.was_called:
         return "a forward that does more with its logits than scale and cap them"
     if len(losses) != 1 or not isinstance(losses[0], DeferredLogits):
-        return "a forward that cannot be followed from its head to its loss"
+        return UNCLEAR
     return None
 
 

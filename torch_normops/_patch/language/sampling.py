@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +13,10 @@ from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
 from torch_normops import functional
-from torch_normops._fallback import note_fallback
+from torch_normops._fallback import KERNEL_DEVICES, note_fallback
 from torch_normops._patch import observers
 from torch_normops._patch.language import library
-from torch_normops._patch.switch import Switch, is_ours
+from torch_normops._patch.switch import Switch
 from torch_normops._wrappers import is_wrapped
 
 ATTRIBUTE = "_get_logits_processor"
@@ -23,8 +24,7 @@ _SPARE_CANDIDATES = 32  # beyond twice top_k, for tokens that tie with the last 
 
 
 def obstacle(model: Module) -> str | None:
-    is_replaced = ATTRIBUTE in vars(model) and not is_ours(vars(model)[ATTRIBUTE])
-    if is_replaced or not all(library.has_stock_method(model, m) for m in (ATTRIBUTE, "_sample")):
+    if library.is_overridden(model, ATTRIBUTE) or library.is_overridden(model, "_sample"):
         return "it has a way of its own to sample"
     return None
 
@@ -37,9 +37,13 @@ def get_logits_processor(self: Switch, generation_config: Any, *args: Any, **kwa
     if not is_sampling or not self.language.sampling:
         return processors
     if observers.are_functions_watched() or is_wrapped("softmax"):
-        note_fallback("sampling=True", "a TorchFunctionMode or a wrapped F.softmax")
-        return processors
-    return type(processors)([*_without_sorts(processors), _DrawnByUs()])
+        reason = "a TorchFunctionMode or a wrapped F.softmax"
+    elif (device := torch.device(kwargs.get("device") or "cpu").type) not in KERNEL_DEVICES:
+        reason = f"device {device}"
+    else:
+        return type(processors)([*_without_sorts(processors), _DrawnByUs()])
+    note_fallback("sampling=True", reason)
+    return processors
 
 
 def _without_sorts(processors: Sequence[Any]) -> list[Any]:
@@ -86,7 +90,8 @@ class _TopP:
         self._top_p, self._least = warper.top_p, warper.min_tokens_to_keep
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        kept = functional.filter_logits(scores, top_p=max(self._top_p, 1e-30)) != -math.inf
+        top_p = max(self._top_p, sys.float_info.min)  # transformers takes 0 too
+        kept = functional.filter_logits(scores, top_p=top_p) != -math.inf
         count = min(max(int(kept.count_nonzero(-1).max()), self._least), scores.size(-1))
         best, tokens = functional.topk(scores, count)
         shares = (best - functional.logsumexp(scores, -1, keepdim=True)).double().exp()
