@@ -91,7 +91,7 @@ bench-overhead: build
 	$(PY) -m benchmarks.overhead $(ARGS)
 
 bench-models: build $(VENV)/.models
-	$(WARM_ALLOCATOR) $(PY) -m benchmarks.models $(ARGS)
+	$(PY) -m benchmarks.models $(ARGS)
 
 bench-backend: build $(VENV)/.bench
 	$(WARM_ALLOCATOR) $(PY) -m benchmarks.backend $(ARGS)

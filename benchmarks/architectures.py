@@ -7,12 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import diffusers
+import monai
 import torch
 import torch.nn.functional as F
 import transformers
+from diffusers.models.attention import BasicTransformerBlock
 from torch import Tensor, nn
 
 import torch_normops
+
+CLASSES_IN_CT = 118  # as in TotalSegmentator, with the background
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Task:
     model: nn.Module
     inputs: tuple[Tensor, ...]
     call: Callable[..., Tensor]  # takes the model and the inputs
-    way: Literal["patch", "override"]
+    way: Literal["patch", "override", "both"]
     finish: Callable[[Tensor], Tensor] = lambda output: output  # for inference only
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -36,10 +40,9 @@ class Task:
     def switched(self) -> "Task":
         """A copy that runs our kernels."""
         twin = replace(self, model=copy.deepcopy(self.model))
-        if self.way == "override":
-            return replace(twin, context=torch_normops.override)
-        torch_normops.patch(twin.model)
-        return twin
+        if self.way != "override":
+            torch_normops.patch(twin.model)
+        return twin if self.way == "patch" else replace(twin, context=torch_normops.override)
 
     def compiled(self, backend: str) -> "Task":
         call, finish = (torch.compile(f, backend=backend) for f in (self.call, self.finish))
@@ -147,4 +150,61 @@ def minilm(small: bool) -> Task:
     )
 
 
-ARCHITECTURES = {build.__name__: build for build in (vae, unet, segformer, wav2vec2, minilm)}
+def unet3d(small: bool) -> Task:
+    widths, side = ((4, 8, 16), 8) if small else ((32, 64, 128, 256), 64)
+    model = monai.networks.nets.DynUNet(
+        spatial_dims=3,
+        in_channels=1,
+        out_channels=CLASSES_IN_CT,
+        kernel_size=[3] * len(widths),
+        strides=[1] + [2] * (len(widths) - 1),
+        upsample_kernel_size=[2] * (len(widths) - 1),
+        filters=widths,
+    )
+    return Task(
+        f"MONAI's DynUNet at width {widths[0]}, {side}^3 to a map of {CLASSES_IN_CT} classes",
+        model.eval(),
+        (torch.randn(1, 1, side, side, side),),
+        lambda model, volume: model(volume),
+        "both",
+        lambda logits: logits.argmax(1),
+    )
+
+
+def dit(small: bool) -> Task:
+    heads, head_width, tokens = (2, 8, 16) if small else (16, 72, 1024)
+    width = heads * head_width
+    block = BasicTransformerBlock(
+        width,
+        heads,
+        head_width,
+        activation_fn="gelu-approximate",
+        num_embeds_ada_norm=1000,
+        attention_bias=True,
+        norm_type="ada_norm_zero",
+        norm_elementwise_affine=False,
+    )
+    return Task(
+        f"A block of DiT-XL at width {width}, {tokens} tokens",
+        block.eval(),
+        (torch.randn(1, tokens, width), torch.tensor([500]), torch.tensor([7])),
+        lambda model, x, time, label: model(x, timestep=time, class_labels=label),
+        "patch",
+    )
+
+
+def video_vae(small: bool) -> Task:
+    width, side = (4, 2) if small else (96, 8)
+    return Task(
+        f"Wan's video VAE at width {width}, decoding 5 frames of {8 * side}x{8 * side}",
+        diffusers.AutoencoderKLWan(base_dim=width, num_res_blocks=1 if small else 2).eval(),
+        (torch.randn(1, 16, 2, side, side),),
+        lambda model, latent: model.decode(latent).sample,
+        "patch",
+    )
+
+
+ARCHITECTURES = {
+    build.__name__: build
+    for build in (unet3d, dit, video_vae, vae, unet, segformer, wav2vec2, minilm)
+}

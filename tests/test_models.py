@@ -297,13 +297,17 @@ def test_the_backend_fuses_every_pair_in_a_real_model():
     assert ours(counts) == {"group_norm": len(patch(copy.deepcopy(task.model.decoder)).fused)}
 
 
+@pytest.mark.fallback
 def test_the_benchmark_prints_a_row_for_each_model(capsys):
     from benchmarks import models
 
-    models.main(["vae", "segformer", "--small", "--rounds", "2"])
+    names = ["gemma", "qwen", "unet3d", "dit", "video_vae", "vae", "segformer"]
+    models.main([*names, "--small", "--rounds", "2"])
     rows = [line.split("|") for line in capsys.readouterr().out.splitlines() if "|" in line]
-    assert [row[1].strip() for row in rows[2:]] == ["vae", "segformer"]
-    stock, switched = map(float, rows[2][-2].split("/"))
-    assert 0 < switched <= stock
+    peaks = {row[1].strip(): row[-2] for row in rows if " / " in row[-2]}
+    assert list(peaks) == names
+    for name in ("gemma", "vae"):
+        stock, switched = map(float, peaks[name].split("/"))
+        assert 0 < switched <= stock
     with pytest.raises(SystemExit):
         models.main(["resnet"])
