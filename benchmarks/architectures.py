@@ -194,7 +194,7 @@ def dit(small: bool) -> Task:
 
 
 def video_vae(small: bool) -> Task:
-    width, side = (4, 2) if small else (96, 8)
+    width, side = (4, 2) if small else (96, 6)
     return Task(
         f"Wan's video VAE at width {width}, decoding 5 frames of {8 * side}x{8 * side}",
         diffusers.AutoencoderKLWan(base_dim=width, num_res_blocks=1 if small else 2).eval(),
