@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import diffusers
-import monai
 import torch
 import torch.nn.functional as F
 import transformers
 from diffusers.models.attention import BasicTransformerBlock
+from monai.networks.nets import DynUNet
 from torch import Tensor, nn
 
 import torch_normops
@@ -152,7 +152,7 @@ def minilm(small: bool) -> Task:
 
 def unet3d(small: bool) -> Task:
     widths, side = ((4, 8, 16), 8) if small else ((32, 64, 128, 256), 64)
-    model = monai.networks.nets.DynUNet(
+    model = DynUNet(
         spatial_dims=3,
         in_channels=1,
         out_channels=CLASSES_IN_CT,

@@ -79,8 +79,13 @@ def test_each_token_is_drawn_by_us_from_stocks_scores(family):
     assert torch.equal(generate(model, top_p=0.9), output.sequences)
 
 
-def test_the_distribution_is_stocks():
-    options = {"max_new_tokens": 1, "min_new_tokens": 1, "top_p": 0.8, "temperature": 2.0}
+@pytest.mark.parametrize(
+    "filters",
+    [{"top_p": 0.8}, {"top_k": 0, "top_p": 0.2}, {"typical_p": 0.6}, {"top_k": 0, "min_p": 0.3}],
+    ids=str,
+)
+def test_the_distribution_is_stocks(filters):
+    options = {"max_new_tokens": 1, "min_new_tokens": 1, "temperature": 2.0, **filters}
     stock = generate(tiny(), rows=1, output_scores=True, return_dict_in_generate=True, **options)
     expected = 2000 * stock.scores[0][0].softmax(0)
     tokens = generate(sampler(), rows=1, num_return_sequences=2000, **options)[:, -1]

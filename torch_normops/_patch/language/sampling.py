@@ -3,7 +3,7 @@
 import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -101,12 +101,26 @@ class _TopP:
 
 
 def _spread(values: Tensor, tokens: Tensor, like: Tensor) -> Tensor:
-    return torch.full_like(like, -math.inf).scatter_(-1, tokens, values)
+    """Whole rows of scores. If they go straight to the draw, it need only look at ``values``."""
+    scores = torch.full_like(like, -math.inf).scatter_(-1, tokens, values)
+    return _marked(scores, lambda: tokens.gather(-1, _draw(values)))
+
+
+def _draw(scores: Tensor) -> Tensor:
+    return functional.sample(scores).unsqueeze(-1)
+
+
+def _marked(tensor: Tensor, draw: Callable[[], Tensor], are_probabilities: bool = False) -> Tensor:
+    if type(tensor) is not Tensor:
+        return tensor
+    marked = tensor.as_subclass(_Marked)
+    marked.mark = draw, are_probabilities
+    return marked
 
 
 class _DrawnByUs:
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        return scores.as_subclass(_Marked) if type(scores) is Tensor else scores
+        return _marked(scores, lambda: _draw(scores))
 
 
 class _Marked(Tensor):
@@ -116,24 +130,22 @@ class _Marked(Tensor):
     method works as it did, and ``output_scores`` returns nothing of ours.
     """
 
-    scores: Tensor  # if these are their probabilities
+    mark: tuple[Callable[[], Tensor], bool]  # the draw, and whether the softmax has been taken
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, scores = kwargs or {}, None
+        kwargs, draw, are_probabilities = kwargs or {}, None, False
         for leaf in tree_leaves((args, kwargs)):
             if type(leaf) is cls:
-                scores = vars(leaf).pop("scores", None)
+                draw, are_probabilities = vars(leaf).pop("mark")
                 leaf.__class__ = Tensor  # type: ignore[assignment]
-        is_alone = len(args) == 1
-        if function is F.softmax and is_alone and kwargs["dim"] == -1 and not kwargs["dtype"]:
-            probabilities = functional.softmax(args[0], -1).as_subclass(cls)
-            probabilities.scores = args[0]
-            return probabilities
-        is_one_draw = function is torch.multinomial and is_alone and kwargs == {"num_samples": 1}
-        if is_one_draw and scores is not None:
-            return functional.sample(scores).unsqueeze(-1)
+        if draw is not None and len(args) == 1:
+            if are_probabilities:
+                if function is torch.multinomial and kwargs == {"num_samples": 1}:
+                    return draw()
+            elif function is F.softmax and kwargs["dim"] == -1 and kwargs["dtype"] is None:
+                return _marked(functional.softmax(args[0], -1), draw, are_probabilities=True)
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
