@@ -94,7 +94,7 @@ bench-linear: build
 	$(PY) -m benchmarks.linear $(ARGS)
 
 bench-models: build $(VENV)/.models
-	$(WARM_ALLOCATOR) $(PY) -m benchmarks.models $(ARGS)
+	$(PY) -m benchmarks.models $(ARGS)
 
 bench-backend: build $(VENV)/.bench
 	$(WARM_ALLOCATOR) $(PY) -m benchmarks.backend $(ARGS)
