@@ -1,7 +1,7 @@
 """A training step of a linear layer and its loss: ours, plain, and in PyTorch's chunks."""
 
 import argparse
-import time
+import timeit
 from collections.abc import Callable, Sequence
 
 import torch
@@ -44,9 +44,8 @@ def _exact_gradients(x: Tensor, weight: Tensor, target: Tensor) -> Sequence[Tens
 
 def _measure(way: Way, operands: Sequence[Tensor], exact: Sequence[Tensor]) -> dict[str, str]:
     found: list[Tensor] = []
-    start = time.perf_counter()
     _, peak = peak_memory(lambda: found.extend(_gradients(way, *operands)), "cpu")
-    seconds = time.perf_counter() - start
+    seconds = timeit.timeit(lambda: _gradients(way, *operands), number=1)  # with no profiler
     errors = [(a - b).norm() / b.norm() for a, b in zip(found, exact, strict=False)]
     return {
         "Seconds": f"{seconds:.2f}",
@@ -70,7 +69,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     weight = (torch.randn(options.classes, WIDTH) * 2 / WIDTH**0.5).to(x.dtype)
     target = torch.randint(options.classes, [options.tokens])
     exact = [] if options.no_check else _exact_gradients(x, weight, target)
-    peak_memory(lambda: None, "cpu")  # whose first call starts the profiler
     rows = [
         {"Weight": "trained" if is_trained else "frozen", "Way": name}
         | _measure(WAYS[name], (x, weight.requires_grad_(is_trained), target), exact)
