@@ -42,6 +42,9 @@ class Everything(Normalizations):
             functional.amax(y, (0, 2)),
             functional.amin(y, -1, keepdim=True),
             *functional.minmax(y, (1, 3)),
+            functional.logsumexp(y, (1, 3)),
+            functional.cross_entropy(y, functional.argmin(x, 1), label_smoothing=0.1),
+            *functional.log_probs(y, functional.argmin(x, 3), softcap=3.0, entropy=True),
         )
 
 

@@ -1,6 +1,7 @@
 """What only a real GPU can show: streams, graphs and devices. `make gpu-check` runs these."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from checks import (
     check_truncated_normal,
     with_gradients,
 )
+from processes import attempt
 from support import HAS_GPU, WALKS, channels_last, ops, shape_id
 from test_autograd import ALL_CALLS, assert_registered_properly
 
@@ -29,6 +31,12 @@ CALLS = {
     "amin": lambda x: ops.amin(x, [0, 2]),
     "group_norm": lambda x: ops.group_norm(x, 1, activation="silu")[0],
     "group_norm_channels_last": lambda x: ops.group_norm(channels_last(x), 1)[0],
+    "cross_entropy": lambda x: functional.cross_entropy(x, x.detach().argmin(1), reduction="none"),
+    "linear_cross_entropy": lambda x: functional.linear_cross_entropy(
+        x.bfloat16(), x[0, :5].bfloat16(), x.detach()[..., 0].gt(0).long()
+    ),
+    "topk": lambda x: functional.topk(x, 5, 1).values,
+    "sample": lambda x: x[:, 0] * functional.sample(x.mT, top_k=50, top_p=0.9, seed=(1, 2)),
     "truncated_normal": lambda x: x * random.truncated_normal(x.shape, (1, 2), device=x.device),
 }
 # The last is split, and takes launches that follow each other.
@@ -93,6 +101,33 @@ def test_a_graph_reads_key_and_counter_when_it_is_replayed():
     counter += 12_345
     graph.replay()
     assert_same_bits(values.cpu(), ops.stateless_truncated_normal([1000], key.cpu(), counter.cpu()))
+
+
+def test_each_replay_of_an_unseeded_sample_draws_anew():
+    logits, graph = torch.zeros(8, 50_000, device="cuda"), torch.cuda.CUDAGraph()
+    functional.sample(logits)
+    with torch.cuda.graph(graph):
+        tokens = functional.sample(logits)
+    graph.replay()
+    first = tokens.clone()
+    graph.replay()
+    assert not torch.equal(tokens, first)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("cross_entropy(x, torch.tensor([0, 3]).cuda())", "a target is out of range"),
+        ("sample(x / 0)", "has NaN or +inf"),
+        ("sample(x, top_p=x[:, 0] + 2)", "top_p or min_p is out of range"),
+    ],
+)
+def test_device_side_assertions(call, message):
+    """In a process of their own, since each leaves the GPU unusable."""
+    script = "import torch; from torch_normops import functional; x = torch.zeros(2, 3).cuda(); "
+    result = attempt(sys.executable, "-c", f"{script} functional.{call}.cpu()")
+    assert result.returncode != 0
+    assert message in result.stdout
 
 
 def test_an_unseeded_fill_does_not_wait_for_the_device():

@@ -16,6 +16,7 @@ HEADLINES = [
     *("vae_mid", "vae_up", "unet_down_cl", "vae_silu", "attention", "vocabulary_log"),
     *("segmentation", "embeddings", "vector", "greedy", "class_map", "weights"),
     *("llama_norm", "llama_residual", "bert_norm", "convnext_norm"),
+    *("language_loss", "candidates", "chat"),
 ]
 MOST_FAILURES = 40
 LEAST_COMPILE_SECONDS = 60

@@ -246,6 +246,27 @@ BUGS = {
         "cpu/runtime.cpp",
         "tests/test_determinism.py -k take_over",
     ),
+    "a part's entropy is not moved to the line's maximum": Bug(
+        "core/states/logit_sums.h",
+        "multiply_add(sum, -finite_gap(gap), lesser.surprise)",
+        "lesser.surprise",
+        "cpu/kernels/log_probs.cpp",
+        "tests/test_log_probs.py",
+    ),
+    "every tile has the target": Bug(
+        "cpu/kernels/classes.h",
+        "options.first_class + slice.tile().first_step",
+        "options.first_class + slice.tile().first_step * 0",
+        "cpu/kernels/log_probs_backward.cpp",
+        "tests/test_log_probs.py",
+    ),
+    "the ties at the k-th logit have no mass": Bug(
+        "cpu/kernels/sample.cpp",
+        "ties_ = ties;",
+        "ties_ = std::min<int64_t>(ties, 1);",
+        "cpu/kernels/sample.cpp",
+        "tests/test_sampling.py",
+    ),
     "the saved variance is not checked": Bug(
         "ops/group_norm.cpp",
         'call.check_statistic(check, "variance", variance);',
