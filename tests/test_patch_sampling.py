@@ -65,6 +65,13 @@ def test_the_scores_are_stocks_also_among_ties(kind, settings):
     assert_close(filtered, expected)
 
 
+@pytest.mark.parametrize("level", [-1e9, 1e7, torch.finfo().min])
+def test_top_p_keeps_as_many_of_scores_far_from_zero(level):
+    scores, tokens = torch.full((1, 701), level), torch.ones(1, 1, dtype=torch.int64)
+    kept = processors(sampler(), top_k=0, top_p=0.9)(tokens, scores).isfinite().sum()
+    assert kept == math.ceil(0.9 * 701)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_token_is_drawn_by_us_from_stocks_scores(family):
     options = {"top_p": 0.9, "output_scores": True, "return_dict_in_generate": True}

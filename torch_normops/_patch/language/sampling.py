@@ -94,7 +94,7 @@ class _TopP:
         kept = functional.filter_logits(scores, top_p=top_p) != -math.inf
         count = min(max(int(kept.count_nonzero(-1).max()), self._least), scores.size(-1))
         best, tokens = functional.topk(scores, count)
-        shares = (best - functional.logsumexp(scores, -1, keepdim=True)).double().exp()
+        shares = functional.softmax(scores, -1).gather(-1, tokens).double()
         is_cut = shares.cumsum(-1) - shares >= self._top_p
         is_cut[..., : self._least] = False
         return _spread(best.masked_fill(is_cut, -math.inf), tokens, scores)
