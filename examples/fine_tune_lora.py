@@ -23,8 +23,9 @@ model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM")).train()
 print(torch_normops.patch(model, loss=True))
 
 tokenizer = AutoTokenizer.from_pretrained(options.model)
-text = tokenizer(options.text.read_text(), return_tensors="pt", verbose=False).input_ids
-passages = text.split(options.tokens, dim=1)
+tokens = tokenizer(options.text.read_text("utf-8"), return_tensors="pt", verbose=False).input_ids
+# A passage of one token has nothing to predict.
+passages = [part for part in tokens.split(options.tokens, dim=1) if part.size(1) > 1]
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
 for step in range(options.steps):
     passage = passages[step % len(passages)]
