@@ -5,6 +5,7 @@ import gc
 import inspect
 import pickle
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -85,6 +86,70 @@ def test_bfloat16_is_as_near_to_float32_as_stock(way, loss):
 )
 def test_the_options_of_the_loss(options, loss):
     assert_follows(patched(tiny(), loss=loss), tiny(), not loss, **options)
+
+
+@either_way
+@pytest.mark.parametrize("count", [None, 0, torch.tensor(0)], ids=["mean", "int", "tensor"])
+def test_a_batch_without_targets_has_zero_gradients(count, loss):
+    options = {"labels": torch.full((2, 9), -100), "num_items_in_batch": count}
+    results = step(patched(tiny(), loss=loss), **options)[1]
+    assert_close(results, step(tiny(), **options)[1], equal_nan=True)
+
+
+@pytest.mark.parametrize("context", [nullcontext(), torch.device("cpu")], ids=["plain", "a mode"])
+@pytest.mark.parametrize("change", [lambda z: z.div_(2), lambda z: z.data.zero_()])
+def test_the_logits_may_be_changed_before_the_backward_pass(change, context):
+    model = patched(tiny())
+
+    def call(**inputs):
+        with context:
+            output = model(**inputs)
+        change(output.logits)
+        return output
+
+    assert_same_step(step(model, call)[1], step(tiny())[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_ordinary_step_does_not_copy_the_logits(dtype):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        logits = step(patched(tiny().to(dtype)))[0].logits
+    (kept,) = (tensor for tensor in saved if tensor.numel() == logits.numel())
+    assert torch._C._data_address(kept) == torch._C._data_address(logits)
+
+
+def test_logits_in_memory_that_cannot_be_copied_on_write():
+    def gradient(model):
+        logits = torch.linspace(0, 9, 18 * VOCABULARY).share_memory_().requires_grad_()
+        loss = model.loss_function(logits, batch()["labels"], VOCABULARY)
+        logits.data.zero_()
+        return torch.autograd.grad(loss, logits)
+
+    assert_same_step(gradient(patched(tiny())), gradient(tiny()))
+
+
+@either_way
+def test_a_forward_of_the_users_own_is_neither_rehearsed_nor_deferred(loss):
+    calls = []
+
+    class Own(type(tiny())):
+        def forward(self, input_ids, labels):
+            calls.append(input_ids)
+            logits = self.lm_head(self.model(input_ids)[0])
+            if torch.is_tensor(logits):
+                logits = logits / 2
+            return [self.loss_function(logits, labels, VOCABULARY)]
+
+    model, stock = tiny(), tiny()
+    model.__class__ = stock.__class__ = Own
+    report = patch(model, loss=loss)
+    assert not calls
+    assert "loss_function" in report.switched
+    assert (
+        list(report.skipped.values()) == ["it has a forward that is not transformers' own"] * loss
+    )
+    assert_same_step(step(model)[1], step(stock)[1])
 
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])

@@ -60,6 +60,8 @@ def _why_logits_are_needed(model: Module, head_name: str | None) -> str | None:
         reason: str | None = "no linear head of its own"
     elif not library_hooks.is_replaceable(model):
         reason = "a forward bound on the instance"
+    elif not library.is_own_forward(type(model).forward):
+        reason = "a forward that is not transformers' own"
     elif forwards.neighbours(model):
         reason = "a forward that is taken for fusing a norm"
     elif head.for_class(type(model)) is None:

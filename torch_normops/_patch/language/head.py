@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torch_normops._fallback import KERNEL_DEVICES, note_fallback
 from torch_normops._patch import blocks, dataflow, observers
-from torch_normops._patch.language import loss
+from torch_normops._patch.language import library, loss
 from torch_normops._patch.language.deferred import DeferredLogits
 from torch_normops._patch.switch import Switch, is_ours, switch_of
 
@@ -45,7 +45,7 @@ def obstacle(head: Any) -> str | None:
 
 @functools.cache
 def _deferring(forward: Any) -> blocks.Forward | None:
-    return blocks.redecorated(forward, _on_a_view)
+    return blocks.redecorated(forward, _on_a_view) if library.is_own_forward(forward) else None
 
 
 def _on_a_view(function: FunctionType) -> blocks.Forward | None:

@@ -1,5 +1,6 @@
 """What is needed of transformers, which whoever holds one of its models has imported already."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -47,6 +48,12 @@ def has_plain_causal_loss(model: Module) -> bool:
         and is_defined_in(sys.modules[_LOSSES].fixed_cross_entropy, _LOSSES)
         and is_pytorchs(F.cross_entropy, "cross_entropy")
     )
+
+
+def is_own_forward(forward: Any) -> bool:
+    """Beneath any decorators. Anyone else's may have side effects, or tell logits by their type."""
+    namespace = getattr(inspect.unwrap(forward), "__globals__", {})
+    return namespace.get("__name__", "").startswith("transformers.models.")
 
 
 def is_overridden(model: Module, name: str) -> bool:

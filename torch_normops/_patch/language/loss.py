@@ -1,6 +1,7 @@
 """The ``loss_function`` of a causal model, without a float32 copy of the logits."""
 
 import inspect
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -54,17 +55,21 @@ def loss_function(
 
     if shift_labels is None:
         shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+    target = shift_labels.reshape(-1).to(logits.device)
     loss = _cross_entropy(
         logits,
-        shift_labels.reshape(-1).to(logits.device),
+        target,
         vocab_size,
         ignore_index=ignore_index,
         reduction="mean" if num_items_in_batch is None else "sum",
         dtype=torch.float32,
     )
+    if num_items_in_batch is None:
+        return loss
     if isinstance(num_items_in_batch, Tensor):
         num_items_in_batch = num_items_in_batch.to(loss.device)
-    return loss if num_items_in_batch is None else loss / num_items_in_batch
+    # With no targets the count is 0, and zero gradients that were taken early would turn to NaN.
+    return loss.where((target != ignore_index).any(), 0) / num_items_in_batch
 
 
 def _runs_ours(model: Module, switch: Switch, logits: Any) -> bool:
@@ -84,7 +89,9 @@ def _runs_ours(model: Module, switch: Switch, logits: Any) -> bool:
 
 def _cross_entropy(logits: Any, target: Tensor, vocab_size: int, **options: Any) -> Tensor:
     if not isinstance(logits, DeferredLogits):
-        return functional.cross_entropy(logits.reshape(-1, vocab_size), target, **options)
+        return functional.cross_entropy(
+            _snapshot(logits).reshape(-1, vocab_size), target, **options
+        )
     temperature, softcap = logits.scaling()
     return functional.linear_cross_entropy(
         logits.hidden.reshape(-1, logits.hidden.size(-1)),
@@ -95,3 +102,14 @@ def _cross_entropy(logits: Any, target: Tensor, vocab_size: int, **options: Any)
         softcap=softcap,
         **options,
     )
+
+
+def _snapshot(logits: Tensor) -> Tensor:
+    """For our backward pass, since stock's lets the caller change the logits in place before it."""
+    if not (logits.requires_grad and torch.is_grad_enabled()):
+        return logits
+    is_eager = not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
+    if is_eager and type(logits) is Tensor:
+        with suppress(RuntimeError):  # memory that PyTorch's allocator does not own
+            return torch._lazy_clone(logits)  # copies only when one of the two is written to
+    return logits.clone()  # which Inductor leaves out
