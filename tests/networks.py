@@ -43,7 +43,9 @@ class Everything(Normalizations):
             functional.amin(y, -1, keepdim=True),
             *functional.minmax(y, (1, 3)),
             functional.logsumexp(y, (1, 3)),
-            functional.cross_entropy(y, functional.argmin(x, 1), label_smoothing=0.1),
+            functional.cross_entropy(
+                y, functional.argmin(x, 1), label_smoothing=0.1, dtype=torch.float
+            ),
             *functional.log_probs(y, functional.argmin(x, 3), softcap=3.0, entropy=True),
         )
 

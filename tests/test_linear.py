@@ -170,9 +170,10 @@ def test_one_position_or_none(positions, dtype):
     assert [t.shape for t in found] == [t.shape for t in (target, *factors)]
 
 
-def test_the_mean_over_no_targets(dtype):
+@pytest.mark.parametrize(("reduction", "count"), [("mean", 1), ("sum", 0)])
+def test_the_mean_over_no_targets(reduction, count, dtype):
     factors, target = operands(dtype=dtype)
-    loss = ours(factors, torch.full_like(target, -100))
+    loss = ours(factors, torch.full_like(target, -100), reduction=reduction) / count
     assert loss.isnan()
     assert not any(grad.any() for grad in torch.autograd.grad(loss, factors))
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_normops._dims import as_rows, ascending
+from torch_normops._layout import surely
 
 
 class LineResults(NamedTuple):
@@ -89,6 +90,10 @@ class Loss(NamedTuple):
     smoothing: float
     reduction: str
 
+    @property
+    def _smoothing_per_class(self) -> float:
+        return 0.0 if surely(self.classes == 0) else self.smoothing / self.classes
+
     def shares(self, dtype: torch.dtype) -> Tensor:
         """The weight of each position's target, and 0 where it is ignored."""
         is_ignored = self.target == self.ignore_index
@@ -102,7 +107,7 @@ class Loss(NamedTuple):
         shares = None if self.weight is None else self.shares(log_prob.dtype)
         gain = log_prob if shares is None else log_prob * shares
         if total is not None:
-            gain = gain * (1 - self.smoothing) + total * (self.smoothing / max(self.classes, 1))
+            gain = gain * (1 - self.smoothing) + total * self._smoothing_per_class
         if self.reduction == "none":
             return 0 - gain  # and not a negative zero
         if self.reduction == "sum":
@@ -114,5 +119,5 @@ class Loss(NamedTuple):
         """The derivatives of a mean or a sum by ``log_prob`` and ``total``."""
         shares = self.shares(dtype)
         unit = -1 / shares.sum() if self.reduction == "mean" else shares.new_full((), -1)
-        of_total = (unit * (self.smoothing / max(self.classes, 1))).expand_as(shares)
+        of_total = (unit * self._smoothing_per_class).expand_as(shares)
         return shares * (unit * (1 - self.smoothing)), of_total if self.smoothing else None

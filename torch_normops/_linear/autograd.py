@@ -73,7 +73,8 @@ def settled(
     """Those of the input, the weight and the bias, times ``grad``."""
     if is_dtensor(gradients.unit):
         return _settled_shards(gradients, grad, dtype, overwrites)
-    factor = gradients.unit * grad
+    # A sum over no targets may have been divided by their number.
+    factor = (gradients.unit * grad).masked_fill(gradients.unit == 0, 0)
     return [
         *(None if s is None else s.times(factor, dtype, overwrites) for s in gradients[:2]),
         None if gradients.bias is None else (gradients.bias * factor).to(dtype),

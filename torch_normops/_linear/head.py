@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Each is to be multiplied by ``unit``. One that is not wanted is None."""
+    """Each is to be multiplied by ``unit``, which is 0 with no targets. An unwanted one is None."""
 
     input: Sums | None
     weight: Sums | None
@@ -87,6 +87,7 @@ class Head:
         for chunk, logits, lines in self._measured(size, results):
             own = [grad if grad is None else grad[chunk.rows] for grad in grads]
             self._add_gradients(gradients, chunk, logits, lines, own)
+        gradients.unit.mul_((self.target != self.ignore_index).any())
         return results, gradients
 
     def measure(self, logits: Tensor, target: Tensor) -> LineResults:

@@ -10,6 +10,7 @@ from torch.fx import Proxy
 from torch_normops import _pytorch
 from torch_normops._dims import Dims, as_list, ascending, integer
 from torch_normops._fallback import allow_fallback, falls_back, goes_first
+from torch_normops._layout import surely
 from torch_normops._library import direct
 from torch_normops._logits import LineResults, Loss, log_probs_formula
 from torch_normops._onnx import is_exporting_to_onnx
@@ -192,7 +193,7 @@ def _as_targets_of(input: Tensor, target: Tensor) -> Tensor:
         raise IndexError("cross_entropy: input must have a dim of classes, but has rank 0")
     if input.dim() == 1:
         return target.squeeze(0) if target.dim() == 1 else target
-    if target.dim() == 0 or target.size(0) != input.size(0):
+    if target.dim() == 0 or surely(target.size(0) != input.size(0)):
         raise ValueError(
             f"cross_entropy: target must have the batch size of input, {input.size(0)}, "
             f"but has shape {list(target.shape)}"

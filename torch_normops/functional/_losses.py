@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_normops._dims import integer
 from torch_normops._fill import is_dtensor
+from torch_normops._layout import surely
 from torch_normops._logits import Loss
 
 
@@ -50,7 +51,11 @@ def check_class_weights(function: str, loss: Loss) -> None:
         return
     if not isinstance(weight, Tensor):
         raise TypeError(f"{function}: weight must be a Tensor, but got {type(weight).__name__}")
-    if weight.shape != (loss.classes,) or not weight.is_floating_point():
+    if (
+        weight.dim() != 1
+        or surely(weight.size(0) != loss.classes)
+        or not weight.is_floating_point()
+    ):
         raise RuntimeError(
             f"{function}: weight must be floating, with one value for each of the {loss.classes} "
             f"classes, but is {weight.dtype} of shape {list(weight.shape)}"

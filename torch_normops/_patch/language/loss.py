@@ -68,8 +68,7 @@ def loss_function(
         return loss
     if isinstance(num_items_in_batch, Tensor):
         num_items_in_batch = num_items_in_batch.to(loss.device)
-    # With no targets the count is 0, and zero gradients that were taken early would turn to NaN.
-    return loss.where((target != ignore_index).any(), 0) / num_items_in_batch
+    return loss / num_items_in_batch
 
 
 def _runs_ours(model: Module, switch: Switch, logits: Any) -> bool:
