@@ -9,8 +9,8 @@
 //   cross(range, masses, goal_of)   the Crossing of goal_of(total) among the keys in the range
 //   index_of(key, n)                of the n-th element that has the key, from 0
 //
-// docs/sampling.md defines the draws by this file. A change to its arithmetic changes what users get
-// from a stored seed.
+// docs/sampling.md defines the draws by this file. A change to its arithmetic changes what users
+// get from a stored seed.
 #pragma once
 
 #include "core/elementary.h"
@@ -66,7 +66,7 @@ NORMOPS_INLINE bool is_drawable(IndexOf<S> highest) {
 template <class S>
 NORMOPS_INLINE IndexOf<S> least_key_for(double min_p, IndexOf<S> peak, double temperature) {
   const double gap = logarithm<Fusing::Never>(log_argument(larger(min_p, 1e-300))) * temperature;
-  const double largest = value_of<S>(peak);
+  const auto largest = static_cast<double>(value_of<S>(peak));
   const auto nearest = static_cast<S>(largest + gap);
   // Where subnormals count as 0, that could pass the peak.
   return smaller<IndexOf<S>>(key_of(nearest) + (nearest - largest < gap ? 1 : 0), peak);
@@ -104,11 +104,11 @@ template <class S>
 struct FilteredLogits {
   IndexOf<S> least_key;
   S divisor;
-  int64_t only;  // the one index that stays whatever its key, or -1
+  int64_t only = -1;  // the one index that stays whatever its key, or -1
 
   template <class Row>
   NORMOPS_KERNEL_CODE FilteredLogits(Row& row, KeyRange<S> kept, double temperature)
-      : least_key(kept.low), divisor(temperature == 0 ? 1 : static_cast<S>(temperature)), only(-1) {
+      : least_key(kept.low), divisor(temperature == 0 ? 1 : static_cast<S>(temperature)) {
     if (temperature == 0 && is_drawable<S>(kept.high)) {
       least_key = Keys<S>::kNan;
       only = row.index_of(kept.high, 0);

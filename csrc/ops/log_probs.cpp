@@ -14,7 +14,7 @@ void check_scale(const Checks& check, const char* name, double value) {
 
 // On a GPU, the kernel checks them instead, since the host would have to wait.
 void check_targets(const Checks& check, const Tensor& targets, int64_t classes, int64_t ignored) {
-  const int64_t* first = targets.const_data_ptr<int64_t>();
+  const auto* first = targets.const_data_ptr<int64_t>();
   const int64_t* end = first + targets.numel();
   const int64_t* wrong = std::find_if(first, end, [=](int64_t target) {
     // One branch, which is never taken, wherever the ignored targets lie.

@@ -39,7 +39,9 @@ Selected select_in_rows(const Tensor& rows, int64_t k, bool largest) {
 
 // By PyTorch's stable sort, which puts NaN first when it descends, on CUDA only if it is positive.
 Tensor sorted_places(const Tensor& values, bool largest) {
-  return (largest ? values : values.neg()).masked_fill(values.isnan(), NAN).argsort(/*stable=*/true, -1, /*descending=*/true);
+  return (largest ? values : values.neg())
+      .masked_fill(values.isnan(), NAN)
+      .argsort(/*stable=*/true, -1, /*descending=*/true);
 }
 
 Selected top_of_rows(const Tensor& rows, int64_t k, bool largest, bool sorted) {

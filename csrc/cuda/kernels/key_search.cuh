@@ -195,7 +195,7 @@ class Row {
       }
       const int64_t stop = smaller(start_of(pack + 1), length_);
 #pragma unroll 1
-      for (int64_t i = larger<int64_t>(start_of(pack), 0); i < stop; ++i) {
+      for (auto i = larger<int64_t>(start_of(pack), 0); i < stop; ++i) {
         visit(key_of(widen((*this)[i]), flip_), i);
       }
       pack += stride;

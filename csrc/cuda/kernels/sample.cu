@@ -45,7 +45,7 @@ struct SampleKernel {
         const S x = widen(row[smaller(larger<int64_t>(first + i, 0), row.length() - 1)]);
         values[i] = first + i == filtered.only ? x : filtered.of(x);
       }
-      const int64_t base = larger<int64_t>(first, 0);
+      const auto base = larger<int64_t>(first, 0);
       Pack<S, kPack>::of(values).store(
           result + base, static_cast<int>(first - base),
           static_cast<int>(smaller<int64_t>(row.length() - base, kPack)));

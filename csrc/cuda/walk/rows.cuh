@@ -58,7 +58,7 @@ struct RowKernel {
       }
     }
 
-    State state{};
+    State state{};  // NOLINT(misc-const-correctness): unless the pass does not fold
     if (!folds(phase)) {
       await_earlier_launch();
     } else if constexpr (Op::kFolds) {

@@ -13,7 +13,7 @@ struct ByPosition {
 };
 
 template <class Given>
-NORMOPS_KERNEL_CODE const Given& at_row(const Given& given, int /*row*/) {
+NORMOPS_KERNEL_CODE Given at_row(const Given& given, int /*row*/) {
   return given;
 }
 
