@@ -23,6 +23,8 @@ def test_kernels_compile_for_aarch64_with_neon(source):
     flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-math-errno", "-DNORMOPS_ISA=baseline"]
     flags += ["-Wall", "-Wextra", "-Werror", "-Icsrc", "-DNORMOPS_BODY="]
     assembly = run("aarch64-linux-gnu-g++", *flags, "-S", "-o", "-", source)
+    # Top-k compares the elements' bits.
+    operations = "cmgt|cmge" if source.stem == "topk" else "fadd|fmul|fmla|fcmgt|fcmge"
     if "dtype" in source.read_text() and source.stem != "transpose":  # no arithmetic otherwise
-        for lanes in ("4s", "2d"):
-            assert re.search(rf"\bf(add|mul|mla|cmgt|cmge)\tv\d+\.{lanes}", assembly)
+        for lanes in ["4s"] if source.stem == "accumulate" else ["4s", "2d"]:  # it has no float64
+            assert re.search(rf"\b({operations})\tv\d+\.{lanes}", assembly)
