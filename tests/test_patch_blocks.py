@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import runpy
 
 import pytest
 import torch
@@ -22,6 +23,9 @@ class Block(nn.Module):
         super().__init__()
         self.norm, self.act, self.other = nn.GroupNorm(2, 4), nn.SiLU(), nn.Tanh()
         self.mode, self.absent = "plain", None
+
+    def set_up(self, name):
+        setattr(self, name, self.other)
 
     def forward(self, x):
         y = self.norm(x)
@@ -185,6 +189,20 @@ def test_a_setting_may_change_the_branch_later(name, value, is_compiled):
     assert_close(run(X), stock(X))
 
 
+@pytest.mark.parametrize("name", ["norm", "act", "absent"])
+def test_a_method_may_change_the_block_during_the_call(name):
+    def forward(self, x):
+        self.set_up(name)
+        x = self.norm(x)
+        if self.absent is not None:
+            x = self.absent(x)
+        return self.act(x)
+
+    block, stock, report = with_stock(forward)
+    assert report.fused
+    assert_close(block(X), stock(X))
+
+
 def test_a_subclass_that_only_adds_a_decorator_stays_fused():
     block, stock, _ = with_stock(Fusable.nested)
     block.__class__ = type("Counted", (type(block),), {"forward": counted(Fusable.nested)})
@@ -193,6 +211,22 @@ def test_a_subclass_that_only_adds_a_decorator_stays_fused():
     assert_close(y, stock(X))
     assert block.count == 1
     assert "aten::silu" not in counts
+
+
+def test_a_file_that_was_edited_after_its_import_is_not_believed(tmp_path):
+    file = tmp_path / "edited.py"
+    file.write_text("def forward(self, x):\n    return self.act(y := self.norm(x)) + y\n")
+    forward = runpy.run_path(str(file))["forward"]
+    file.write_text("def forward(self, x):\n    return self.act(self.norm(x))\n")
+    block, stock, report = with_stock(forward)
+    assert not report.fused
+    assert_close(block(X), stock(X))
+
+
+def test_a_forward_that_is_reloaded_in_place(monkeypatch):
+    block, stock, _ = with_stock(Fusable.nested)
+    monkeypatch.setattr(Fusable.nested, "__code__", Unfusable.used_again.__code__)
+    assert_close(block(X), stock(X))
 
 
 def test_a_pickle_is_fused():

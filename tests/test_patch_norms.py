@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 import random
+import sys
 import warnings
 from functools import partial
 
@@ -226,6 +227,11 @@ def test_instance_norm_refuses_and_warns_as_stock():
         with_stock(nn.InstanceNorm2d(5))[0](X)
 
 
+class Unnormalized(OffsetRMSNorm):
+    def normalized(self, x):
+        return x
+
+
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize(
     "change",
@@ -235,8 +241,10 @@ def test_instance_norm_refuses_and_warns_as_stock():
         lambda norm, _: setattr(norm, "normalized", torch.tanh),
         lambda norm, _: nn.utils.parametrize.register_parametrization(norm, "weight", nn.Tanh()),
         lambda _, monkeypatch: monkeypatch.setattr(PlainRMSNorm, "normalized", lambda _, x: x),
+        lambda norm, _: setattr(norm, "__class__", Unnormalized),
+        lambda _, monkeypatch: monkeypatch.setattr(OffsetRMSNorm, "normalized", lambda _, x: x),
     ],
-    ids=["eps", "weight", "instance's method", "parametrization", "class's method"],
+    ids=["eps", "weight", "own method", "parametrization", "base's method", "class", "override"],
 )
 def test_a_change_after_the_probe_takes_effect(change, is_compiled, monkeypatch):
     torch.compiler.reset()
@@ -276,7 +284,7 @@ def rms(x, eps=1e-6):
     return (x.square().mean(-1, keepdim=True) + eps).sqrt()
 
 
-SEEN, TOTAL = [], torch.zeros(())
+SEEN, TOTAL, CONFIG, EPS = [], torch.zeros(()), {"eps": 1e-6}, 1e-6
 
 
 def remembering(self, x):
@@ -301,6 +309,8 @@ def by_sizes(self, x):
 
 
 NO_FORMULA = "it matches none of our formulas"
+BRANCHES = "it may branch on sizes, the device or the grad mode"
+ON_VARIABLE = "it depends on the variable "
 IMPOSTORS = {
     "scaled input": (lambda self, x: x * self.weight / rms(x * self.weight), NO_FORMULA),
     "eps outside": (lambda self, x: x / (rms(x, 0) + 1e-8), NO_FORMULA),
@@ -316,12 +326,27 @@ IMPOSTORS = {
     "data": (lambda self, x: x / rms(x.data), "it calls aten.detach"),
     "no_grad": (without_gradient, "it has a gradient of its own"),
     "in place": (lambda self, x: x.div_(rms(x)), "it writes into a tensor"),
-    "global tensor": (lambda self, x: x / rms(x) + 0 * TOTAL.add_(1), "it writes into a tensor"),
+    "global tensor": (lambda self, x: x / rms(x) + 0 * TOTAL.add_(1), ON_VARIABLE + "TOTAL"),
     "object": (
         lambda self, x: x / rms(x, self.config["eps"]),
         "it depends on its attribute config",
     ),
     "gate": (lambda self, x, gate=None: x / rms(x), "it takes other arguments than one tensor"),
+    "dim by size": (by_sizes, BRANCHES),
+    "long input": (lambda self, x: x / rms(x) * (2 if len(x) > 100 else 1), BRANCHES),
+    "capped size": (lambda self, x: x / rms(x) * max(1, x.size(0) / 100), BRANCHES),
+    "device": (lambda self, x: x / rms(x, 1e-3 if x.is_cuda else 1e-6), BRANCHES),
+    "grad mode": (lambda self, x: x / rms(x) * (1 if torch.is_grad_enabled() else 2), BRANCHES),
+    "gain by size": (lambda self, x: F.normalize(x, dim=-1) * x.size(-2), NO_FORMULA),
+    "squeezed": (lambda self, x: (x / rms(x)).squeeze(0, -2), NO_FORMULA),
+    "global object": (lambda self, x: x / rms(x, CONFIG["eps"]), ON_VARIABLE + "CONFIG"),
+    "class's object": (lambda self, x: x / rms(x, self.shared["eps"]), ON_VARIABLE + "shared"),
+    "closure": ((lambda eps: lambda self, x: x / rms(x, eps[0]))([1e-6]), ON_VARIABLE + "eps"),
+    "dict": (
+        lambda self, x: x / rms(x) * vars(self).get("gain", 1),
+        "it reads its attributes as a dict",
+    ),
+    "helper's list": (lambda self, x: remembering(self, x), "its forward has side effects"),
     "list": (remembering, "its forward has side effects"),
     "attribute": (counting, "its forward has side effects"),
     "coin": (lambda self, x: x / rms(x) + 0 * random.random(), "its forward has side effects"),
@@ -329,7 +354,7 @@ IMPOSTORS = {
 
 
 def norm_with(forward):
-    norm = type("OddNorm", (PlainRMSNorm,), {"forward": forward})(6)
+    norm = type("OddNorm", (PlainRMSNorm,), {"forward": forward, "shared": CONFIG})(6)
     norm.config = {"eps": 1e-6}
     return norm
 
@@ -349,11 +374,13 @@ def test_what_only_resembles_a_formula_is_left_and_changes_nothing(name):
 @pytest.mark.parametrize(
     ("forward", "x"),
     [
-        (by_sizes, X),
+        (lambda self, x: x / rms(x) * (1 if x.is_contiguous() else 2), X.mT.contiguous().mT),
+        (lambda self, x: x / rms(x.float() if self.training else x), X.bfloat16()),
+        (lambda self, x: (x := x / 8 if x.dtype == torch.half else x) / rms(x), X.half() / 100),
         (lambda self, x: x / rms(x, torch.finfo(x.dtype).eps), 1e-4 * X.double()),
         (lambda self, x: x / rms(x) * (2 if x.dim() == 4 else 1), X),
     ],
-    ids=["dim", "eps", "rank"],
+    ids=["layout", "dtype in training", "prescale", "eps", "rank"],
 )
 def test_a_formula_that_depends_on_the_input(forward, x):
     norm, stock = with_stock(norm_with(forward))
@@ -410,6 +437,25 @@ def test_dtensors_are_not_gathered():
         torch.distributed.destroy_process_group()
     assert counts.calls.keys() == {"rms_norm"}
     assert counts.fallbacks.total() == 1
+
+
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        (sys.modules[__name__], "EPS", 0.3),
+        (sys.modules[__name__], "rms", lambda x, eps: 2),
+        (rms, "__code__", (lambda x, eps: 2).__code__),
+    ],
+    ids=["constant", "helper", "reloaded"],
+)
+def test_a_change_outside_the_class_takes_effect(change, is_compiled, monkeypatch):
+    torch.compiler.reset()
+    model, stock = fused_with_stock(lambda _: norm_with(lambda self, x: x / rms(x, EPS)))
+    run = torch.compile(model, backend="eager") if is_compiled else model
+    assert runs_fused(run)
+    monkeypatch.setattr(*change)
+    assert_close(run(X), stock(X))
 
 
 def test_one_probe_serves_all_modules_that_differ_only_in_what_is_not_read():

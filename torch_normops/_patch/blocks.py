@@ -106,7 +106,9 @@ def _on_a_view(function: FunctionType) -> Forward | None:
 
     @functools.wraps(function)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return function(_FusingView(self, _pairs(self, code, questions)), *args, **kwargs)
+        if function.__code__ is not code:  # as after a notebook's autoreload
+            return function(self, *args, **kwargs)
+        return function(_FusingView(self, code, questions), *args, **kwargs)
 
     return forward
 
@@ -155,16 +157,24 @@ class _Activated:
 class _FusingView:
     """The block as its ``forward`` sees it for one call."""
 
-    def __init__(self, module: nn.Module, found: list[tuple[str, ...]]) -> None:
-        self._normops_module = module
-        children = module._modules
-        for norm, activation, *rest in found:
-            followers = [children.get(name) for name in rest]
-            setattr(self, norm, _FusingNorm(children[norm], children[activation], followers))
-            setattr(self, activation, _Activation(children[activation]))
+    def __init__(
+        self, module: nn.Module, code: CodeType, questions: tuple[dataflow.Question, ...]
+    ) -> None:
+        self._normops_parts = module, code, questions
 
+    @never_compiled_alone
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._normops_module, name)
+        module, code, questions = self._normops_parts
+        children = module._modules
+        # Looked up this late, since a method that the forward has called may have changed them.
+        if pairs.may_be_in_a_pair(children.get(name)):
+            for norm, activation, *rest in _pairs(module, code, questions):
+                if name == norm:
+                    followers = [children.get(follower) for follower in rest]
+                    return _FusingNorm(children[norm], children[activation], followers)
+                if name == activation:
+                    return _Activation(children[activation])
+        return getattr(module, name)
 
 
 class _FusingNorm:

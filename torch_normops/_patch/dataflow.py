@@ -6,10 +6,13 @@ import functools
 import inspect
 import textwrap
 import tokenize
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
+
+from torch_normops._patch.reach import nested_code
 
 Question = tuple[str, str | None]  # whether this attribute has this value
 Answers = dict[Question, bool | None]
@@ -27,8 +30,10 @@ class Source(NamedTuple):
 
 @functools.cache
 def read(code: CodeType) -> Source | None:
-    """None without source, or unless ``self`` serves only to read attributes."""
+    """None without its true source, or unless ``self`` serves only to read attributes."""
     try:
+        if not _is_as_in_its_file(code):
+            return None
         definition = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
     except (OSError, SyntaxError, tokenize.TokenError):
         return None
@@ -43,6 +48,14 @@ def read(code: CodeType) -> Source | None:
         return None
     tests = (_question(node.test) for node in nodes if isinstance(node, ast.If))
     return Source(definition, tuple(dict.fromkeys(test[0] for test in tests if test)))
+
+
+def _is_as_in_its_file(code: CodeType) -> bool:
+    """The file may have been edited since it was imported."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they were shown at the import
+        whole = compile("".join(inspect.findsource(code)[0]), "", "exec", dont_inherit=True)
+    return code in nested_code(whole)
 
 
 def chains(source: Source, answers: Answers) -> Chains:

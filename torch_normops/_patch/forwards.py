@@ -12,7 +12,7 @@ from torch_normops import functional
 from torch_normops._fallback import note_fallback
 from torch_normops._journal import Journal
 from torch_normops._patch import blocks, library_hooks, observers, pairs, probe, traits
-from torch_normops._patch.layers import NORMS, Norm
+from torch_normops._patch.layers import NORMS, Norm, why_wrapped
 from torch_normops._patch.switch import Switch
 from torch_normops._wrappers import is_wrapped
 
@@ -76,8 +76,7 @@ def for_layer(module: nn.Module) -> Replacement | str | None:
         return "it has a forward bound on the instance"
     if replacement := _for_pytorchs_layer(cls):
         functions = replacement.functions if isinstance(replacement, Norm) else (softmax_of(cls),)
-        wrapped = next((name for name in functions if name and is_wrapped(name)), None)
-        return f"F.{wrapped} has been wrapped" if wrapped else replacement
+        return why_wrapped(functions) or replacement
     if isinstance(module, (nn.GroupNorm, _InstanceNorm, *_SOFTMAXES)):
         return f"it has an unknown forward, that of {cls.__name__}"
     is_pytorchs = str(getattr(cls.forward, "__module__", "")).startswith("torch.")

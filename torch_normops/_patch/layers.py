@@ -1,6 +1,6 @@
 """How a switched norm runs, and that for each of PyTorch's own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -51,6 +51,11 @@ class Norm:
         if self.traits is not None and not self.traits.hold_for(module):
             return "attributes that have changed since patch"
         return None
+
+
+def why_wrapped(functions: Iterable[str | None]) -> str | None:
+    wrapped = next((name for name in functions if name and is_wrapped(name)), None)
+    return wrapped and f"F.{wrapped} has been wrapped"
 
 
 def _group_norm(

@@ -26,6 +26,10 @@ def is_pair(norm: Any, activation: Any) -> bool:
     return _activation_of_its_class(activation) is not None and is_named_as_a_norm(type(norm))
 
 
+def may_be_in_a_pair(module: Any) -> bool:
+    return _activation_of_its_class(module) is not None or is_named_as_a_norm(type(module))
+
+
 def activation_of(module: Any) -> Activation | None:
     """What the module computes, if our norms have it."""
     name = _activation_of_its_class(module)

@@ -17,20 +17,14 @@ from torch.overrides import TorchFunctionMode
 
 from torch_normops._fallback import KERNEL_DTYPES
 from torch_normops._patch.formula import LAYOUTS, Behaviour, Formula, ResultDtypes
-from torch_normops._patch.layers import Norm
-from torch_normops._patch.stand_in import (
-    Arithmetic,
-    StandIn,
-    Unsuitable,
-    has_side_effects,
-    reachable_code,
-)
+from torch_normops._patch.layers import Norm, why_wrapped
+from torch_normops._patch.reach import Reach
+from torch_normops._patch.stand_in import Arithmetic, StandIn, Unsuitable
 from torch_normops._patch.traits import Settings, Shapes, Traits
-from torch_normops._wrappers import is_wrapped
 
 _FUNCTIONS = ("layer_norm", "rms_norm", "normalize")
 _RANKS = range(1, 6)
-_OTHER_SIZES = (2, 3, 2, 2)
+_OTHER_SIZES = ((2, 3, 2, 2), (1, 1, 1, 1), (3, 2, 3, 2))
 _ANY_WIDTH = (24, 35)
 _LARGEST = 2**16  # elements in a parameter, which keeps a probe within a second or so
 # Close enough together that any eps meets a scale at which its place in the formula matters.
@@ -56,14 +50,14 @@ def recognize(cls: type[nn.Module], settings: Settings, shapes: Shapes) -> Norm 
         return "it takes other arguments than one tensor"
     if "parametrizations" in settings:
         return "it is parametrized"
-    functions, is_impure, verdicts = _known_of(cast(Any, cls), cls.forward)
-    if is_impure:
-        return "its forward has side effects"
-    if wrapped := next(filter(is_wrapped, functions), None):
-        return f"F.{wrapped} has been wrapped"
+    verdicts = _verdicts_on(cast(Any, cls), cls.forward)
     for traits, verdict in verdicts:
-        if traits.are_among(settings, shapes):
-            return verdict
+        if traits.are_among(cls, settings, shapes):
+            return (isinstance(verdict, Norm) and why_wrapped(verdict.functions)) or verdict
+    reach = Reach(cls)
+    functions = tuple(name for name in _FUNCTIONS if name in reach.names)
+    if reason := reach.obstacle() or why_wrapped(functions):
+        return reason
     if any(math.prod(shape) > _LARGEST for shape in shapes.values()):
         return "its parameters are too large to probe"
     try:
@@ -72,7 +66,7 @@ def recognize(cls: type[nn.Module], settings: Settings, shapes: Shapes) -> Norm 
             warnings.simplefilter("ignore")
             stand_in = thread.submit(StandIn, cls, settings, shapes).result()
             behaviour = thread.submit(_behaviour, stand_in).result()
-        traits = stand_in.traits()
+        traits = stand_in.traits(reach.members)
     except Unsuitable as refusal:
         return str(refusal)
     verdict = "it matches none of our formulas"
@@ -83,13 +77,8 @@ def recognize(cls: type[nn.Module], settings: Settings, shapes: Shapes) -> Norm 
 
 
 @functools.lru_cache(256)
-def _known_of(
-    cls: Any, forward: object
-) -> tuple[tuple[str, ...], bool, list[tuple[Traits, Norm | str]]]:
-    """Which of PyTorch's norms it names, whether it has side effects, and the verdicts so far."""
-    code = reachable_code(cls)
-    functions = tuple(name for name in _FUNCTIONS if any(name in part.co_names for part in code))
-    return functions, any(map(has_side_effects, code)), []
+def _verdicts_on(cls: Any, forward: object) -> list[tuple[Traits, Norm | str]]:
+    return []
 
 
 def _behaviour(stand_in: StandIn) -> Behaviour | None:
@@ -152,7 +141,7 @@ def _input(
 ) -> Tensor:
     """With a mean of 1, which tells a centred norm from one that is not."""
     own = shape or (_ANY_WIDTH[turn % 2],)
-    others = _OTHER_SIZES[: rank - len(own)]
+    others = _OTHER_SIZES[turn % 3][: rank - len(own)]
     return 1 + stand_in.random((*others[:dim], *own, *others[dim:]))
 
 
@@ -213,6 +202,8 @@ def _with_layout(stand_in: StandIn, formula: Formula, input: Tensor) -> Formula 
     orders = {tuple(dims), tuple(reversed(dims)), (*dims[:1], *dims[2:], *dims[1:2])}
     inputs = [torch.empty_permuted(input.shape, o, dtype=input.dtype).copy_(input) for o in orders]
     trials = [trial for x in inputs if (trial := _try(stand_in, x, torch.float32))]
+    if not all(_agrees(stand_in, formula, trial, torch.float32) for trial in trials):
+        return None
     for layout in LAYOUTS:
         candidate = replace(formula, layout=layout)
         results = ((_ours(stand_in, candidate, t, torch.float32), t.output) for t in trials)
@@ -229,6 +220,13 @@ def _result_dtypes(
     stand_in: StandIn, formula: Formula, rank: int, autocast: str | None
 ) -> ResultDtypes:
     sample, dtypes = _input(stand_in, formula.shape, rank, formula.dim), {}
+    usual = _try(stand_in, sample, torch.float32)
+    constants = usual.record.constants if usual else set()
+
+    def is_as_usual(trial: _Trial, held: torch.dtype) -> bool:
+        """Rounding to 16 bits would hide the effect of another constant, such as a prescale."""
+        return trial.record.constants <= constants and _agrees(stand_in, formula, trial, held)
+
     for given, held in itertools.product(KERNEL_DTYPES, repeat=2):
         if formula.weight is None and held != given:
             continue
@@ -238,13 +236,12 @@ def _result_dtypes(
                 stack.enter_context(torch.autocast("cpu", torch.bfloat16))
             if autocast == "cuda":
                 stack.enter_context(_CudaAutocast())
-            trial = _try(stand_in, input, held)
-        if (
-            trial
-            and trial.output.dtype in KERNEL_DTYPES
-            and _agrees(stand_in, formula, trial, held)
-        ):
-            dtypes[given, held] = trial.output.dtype
+            trials = [_try(stand_in, input, held, training) for training in (False, True)]
+        found = {
+            trial.output.dtype if trial and is_as_usual(trial, held) else None for trial in trials
+        }
+        if len(found) == 1 and (dtype := found.pop()) and dtype in KERNEL_DTYPES:
+            dtypes[given, held] = dtype
     return dtypes
 
 

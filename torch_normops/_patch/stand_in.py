@@ -1,10 +1,7 @@
 """Runs a foreign class's ``forward`` where it can do arithmetic, and nothing else."""
 
 import copy
-import dis
-import inspect
 from collections.abc import Iterator, Sequence
-from types import CodeType
 from typing import Any
 
 import torch
@@ -12,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_normops._patch import traits
-from torch_normops._patch.traits import ABSENT, Settings, Shapes, Traits
+from torch_normops._patch.traits import ABSENT, Member, Settings, Shapes, Traits
 
 # None of these has a threshold, so a formula of them that is right on random input is right on all.
 # The exception is the clamp of F.normalize, which the probe looks out for.
@@ -22,44 +19,10 @@ _ARITHMETIC = {
     *("native_layer_norm", "_fused_rms_norm", "_to_copy", "clone", "alias", "expand"),
     *("view", "_unsafe_view", "permute", "transpose", "t", "squeeze", "unsqueeze"),
 }
-_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL")
 
 
 class Unsuitable(BaseException):
     """Says why a module is left as it is. No ``except Exception`` in a ``forward`` can stop it."""
-
-
-def reachable_code(cls: type[nn.Module]) -> list[CodeType]:
-    """That of ``forward``, and of each method of the class or its bases that it names in turn."""
-    found: list[CodeType] = []
-
-    def visit(item: Any) -> None:
-        if isinstance(item, CodeType) and item not in found:
-            found.append(item)
-            named = [vars(base).get(name) for base in bases for name in item.co_names]
-            for inner in (*item.co_consts, *named):
-                visit(inner)
-        for link in ("__code__", "__wrapped__", "fget"):
-            if inspect.isroutine(item) or isinstance(item, property):
-                visit(getattr(item, link, None))
-
-    bases = [base for base in cls.__mro__ if base not in nn.Module.__mro__]
-    visit(cls.forward)
-    return found
-
-
-def has_side_effects(code: CodeType) -> bool:
-    """Whether it stores outside itself, draws from Python's generator, or drops a call's result."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "PRECALL"]
-    for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
-        ends_a_with = before.opname == "DUP_TOP" or before.argrepr == "None"
-        if (
-            step.opname in _STORES
-            or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
-            or (step.opname.startswith("CALL") and after.opname == "POP_TOP" and not ends_a_with)
-        ):
-            return True
-    return "random" in code.co_names
 
 
 class StandIn:
@@ -72,7 +35,7 @@ class StandIn:
         # Python finds an attribute of the class first, so one that hides it must be in place.
         self._hiding = {name for name in (*settings, *shapes) if hasattr(cls, name)}
         self._hiding -= set(dir(nn.Module))
-        self.names_read = {name for _, name, _ in traits.members(cls) if name != "forward"}
+        self.names_read = set(traits.members(cls))
 
     def random(self, shape: Sequence[int]) -> Tensor:
         return torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")
@@ -99,12 +62,12 @@ class StandIn:
         with Arithmetic() as record:
             return self.cls.forward(module, input), record
 
-    def traits(self) -> Traits:
+    def traits(self, members: Sequence[Member]) -> Traits:
         """Raises ``Unsuitable`` if it has read an object, for which nothing can stand in."""
         names = sorted(self.names_read)
         settings = {n: self.read(n, torch.float32) for n in names if n not in self.shapes}
         shapes = {name: self.shapes[name] for name in names if name in self.shapes}
-        return Traits(settings, shapes, traits.members(self.cls))
+        return Traits(settings, shapes, traits.members(self.cls), tuple(members))
 
 
 class _Attributes:

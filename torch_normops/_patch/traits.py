@@ -12,6 +12,7 @@ _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 
 Settings = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
+Member = tuple[Any, str, Any]  # an owner, the name of an attribute of it, and the value
 
 
 def own_attribute(module: nn.Module, name: str) -> Any:
@@ -44,16 +45,16 @@ def describe(module: nn.Module) -> tuple[Settings, Shapes]:
     return {name: value for name, value in attributes.items() if name not in shapes}, shapes
 
 
-def members(cls: type[nn.Module]) -> tuple[tuple[type, str, Any], ...]:
+def members(cls: type[nn.Module]) -> dict[str, Any]:
     """The methods and constants that the class and its bases bring to a call."""
-    return tuple(
-        (base, name, value)
+    return {
+        name: getattr(cls, name)
         for base in cls.__mro__
         if base not in nn.Module.__mro__
-        for name, value in vars(base).items()
-        if name == "forward" or not (name.startswith("__") or hasattr(nn.Module, name))
-        if type(value) in (FunctionType, *_PLAIN)
-    )
+        for name in vars(base)
+        if not (name.startswith("__") or hasattr(nn.Module, name))
+        if type(getattr(cls, name, ABSENT)) in (FunctionType, *_PLAIN)
+    }
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,15 @@ class Traits:
 
     settings: Settings
     shapes: Shapes
-    members: tuple[tuple[type, str, Any], ...]
+    members: dict[str, Any]  # as the module's class has them, which may be swapped for another
+    reached: tuple[Member, ...]  # the code that `forward` leads to, and its variables
 
-    def are_among(self, settings: Settings, shapes: Shapes) -> bool:
+    def are_among(self, cls: type, settings: Settings, shapes: Shapes) -> bool:
         return (
             all(_same(settings.get(name, ABSENT), own) for name, own in self.settings.items())
             and all(shapes.get(name) == own for name, own in self.shapes.items())
             and not self.settings.keys() & shapes.keys()
-            and self._is_class_unchanged()
+            and self._is_code_unchanged(cls)
         )
 
     def hold_for(self, module: nn.Module) -> bool:
@@ -83,10 +85,13 @@ class Traits:
             tensor = own_attribute(module, name)
             if not isinstance(tensor, Tensor) or is_other_shape(tensor.shape, shape):
                 return False
-        return self._is_class_unchanged()
+        return self._is_code_unchanged(type(module))
 
-    def _is_class_unchanged(self) -> bool:
-        return all(getattr(base, name, ABSENT) is value for base, name, value in self.members)
+    def _is_code_unchanged(self, cls: type) -> bool:
+        for name, value in self.members.items():
+            if getattr(cls, name, ABSENT) is not value:
+                return False
+        return all(getattr(owner, name, ABSENT) is value for owner, name, value in self.reached)
 
 
 def is_other_shape(shape: Any, expected: tuple[int, ...]) -> bool:
