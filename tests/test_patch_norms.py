@@ -63,6 +63,17 @@ def runs_fused(model):
     return bool(ours(counts)) and "aten::silu" not in counts
 
 
+@pytest.mark.parametrize("is_leaf", [False, True])
+def test_a_residual_may_be_added_in_place_where_stock_keeps_a_copy(is_leaf):
+    def block(norm, x):
+        hidden = x.detach().bfloat16() if is_leaf else x.bfloat16()
+        hidden += norm(hidden)
+        return hidden.float() + x
+
+    norm, stock = with_stock(PromotingRMSNorm(6).bfloat16())
+    assert_same(results(norm, X, block), results(stock, X, block), tolerance=2**-6)
+
+
 @EVERY_NORM
 def test_values_gradients_and_strides_are_stocks(make, device):
     norm, stock = with_stock(make(6))

@@ -12,6 +12,7 @@ from torch_normops._activations import activate, in_dtype, modulate
 from torch_normops._fallback import allow_fallback, falls_back, goes_first
 from torch_normops._layout import in_nearest_format, in_own_order, is_channels_last
 from torch_normops._patch.layers import NO_ACTIVATION, Activation
+from torch_normops._patch.snapshot import snapshot
 from torch_normops._patch.traits import is_other_shape
 
 Layout = Callable[[Tensor, int], Tensor]
@@ -168,7 +169,8 @@ class Behaviour:
             else:
                 weight, bias = formula.parameters(module)
                 if dtype := self._result_dtype(name, input, weight, bias):
-                    return formula.compute(input, weight, bias, dtype, activation)
+                    kept = snapshot(input, weight, bias)
+                    return formula.compute(kept, weight, bias, dtype, activation)
         return activate(type(module).forward(module, input), *activation)
 
     def _result_dtype(

@@ -1,7 +1,6 @@
 """The ``loss_function`` of a causal model, without a float32 copy of the logits."""
 
 import inspect
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch_normops._fallback import note_fallback
 from torch_normops._patch import observers
 from torch_normops._patch.language import library
 from torch_normops._patch.language.deferred import DeferredLogits
+from torch_normops._patch.snapshot import snapshot
 from torch_normops._patch.switch import Switch
 
 ATTRIBUTE = "_loss_function"  # where the model's `loss_function` property looks first
@@ -88,9 +88,7 @@ def _runs_ours(model: Module, switch: Switch, logits: Any) -> bool:
 
 def _cross_entropy(logits: Any, target: Tensor, vocab_size: int, **options: Any) -> Tensor:
     if not isinstance(logits, DeferredLogits):
-        return functional.cross_entropy(
-            _snapshot(logits).reshape(-1, vocab_size), target, **options
-        )
+        return functional.cross_entropy(snapshot(logits).reshape(-1, vocab_size), target, **options)
     temperature, softcap = logits.scaling()
     return functional.linear_cross_entropy(
         logits.hidden.reshape(-1, logits.hidden.size(-1)),
@@ -101,14 +99,3 @@ def _cross_entropy(logits: Any, target: Tensor, vocab_size: int, **options: Any)
         softcap=softcap,
         **options,
     )
-
-
-def _snapshot(logits: Tensor) -> Tensor:
-    """For our backward pass, since stock's lets the caller change the logits in place before it."""
-    if not (logits.requires_grad and torch.is_grad_enabled()):
-        return logits
-    is_eager = not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
-    if is_eager and type(logits) is Tensor:
-        with suppress(RuntimeError):  # memory that PyTorch's allocator does not own
-            return torch._lazy_clone(logits)  # copies only when one of the two is written to
-    return logits.clone()  # which Inductor leaves out
