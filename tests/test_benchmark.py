@@ -59,18 +59,19 @@ def test_filters_choose_the_cases():
     cases = chosen("router log_softmax --dtype bfloat16 --pass training")
     assert [case.workload.name for case in cases] == ["router", "vocabulary_log"]
     assert {(case.dtype, case.training) for case in cases} == {("bfloat16", True)}
-    assert parse(["--without", "compile,numpy"]).peers == ["eager", "onnxruntime", "tensorflow"]
+    peers = parse(["--without", "compile,numpy"]).peers
+    assert peers == ["eager", "topk_first", "onnxruntime", "tensorflow"]
 
 
 @pytest.mark.parametrize("op", CONTESTS)
 def test_every_op_is_checked_and_timed(bench, tmp_path, op):
-    arg = "" if op.startswith(("truncated", "instance")) else "2"
+    arg = "" if op.startswith(("truncated", "instance")) else "2,90" if op == "sample" else "2"
     report = tmp_path / "report.json"
     status, _ = bench(f"--shape {op}:3x4x37:{arg} --dtype bfloat16 --peers eager --json", report)
     (saved,) = results.load(report)
     assert status == 0
     assert [row.case.training for row in saved.rows] == [False, True][
-        : 1 + (op != "truncated_normal")
+        : 1 + (op not in ("truncated_normal", "sample"))
     ]
     assert all(row.error <= 1 for row in saved.rows)
     assert all(row.timings.keys() == {"ours", "floor", "eager"} for row in saved.rows)

@@ -199,7 +199,8 @@ def with_gradient(choose, case):
     patterned = any(
         t.pattern != "noise" or t.layout.expanded is not None for t in (case["x"], grad)
     )
-    return case | {"grad": grad, "patterned": patterned}
+    # From one seed, the two are proportional, and the terms of a weight's gradient agree in sign.
+    return case | {"grad": grad, "patterned": patterned or grad.seed == case["x"].seed}
 
 
 @for_all(group_norm_case, share=0.22)
