@@ -101,7 +101,7 @@ bench-backend: build $(VENV)/.bench
 
 # ninja prints each long command line, so the log is shown only if the build fails.
 build: $(VENV)/.dev
-	@echo "Building (about three minutes on two cores the first time; the log is build/build.log)"
+	@echo "Building (about four minutes on two cores the first time; the log is build/build.log)"
 	@mkdir -p build
 	@$(PY) setup.py build_ext --inplace > build/build.log 2>&1 || { cat build/build.log; exit 1; }
 
