@@ -98,7 +98,7 @@ def truncated_normal_(
         raise TypeError("truncated_normal_: tensor must be dense, but got a sparse or nested one")
     source = _source_device("truncated_normal_", tensor.device)
     if seed is None:
-        key, counter = _queue_copy(_draw_words(tensor, generator), source).split([1, 2])
+        key, counter = queue_copy(_draw_words(tensor, generator), source).split([1, 2])
     elif generator is None:
         key, counter = key_counter(seed, source)
     else:
@@ -195,12 +195,12 @@ def _as_tensor(words: list[int], device: Device) -> Tensor:
         return torch.cat(
             [torch.full([1], word, dtype=torch.int64, device=device) for word in signed]
         )
-    return _queue_copy(torch.tensor(signed, dtype=torch.int64, device="cpu"), device)
+    return queue_copy(torch.tensor(signed, dtype=torch.int64, device="cpu"), device)
 
 
-def _queue_copy(words: Tensor, device: torch.device) -> Tensor:
+def queue_copy(tensor: Tensor, device: torch.device) -> Tensor:
     """A blocking copy to a GPU would wait for all that is queued there."""
-    return words.to(device, non_blocking=device.type == "cuda")
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def _operand(name: str, value: int | Integers, count: int, device: torch.device) -> Tensor:

@@ -14,7 +14,7 @@ from torch_normops._onnx import is_exporting_to_onnx
 from torch_normops._selection import filter_logits_formula, sample_formula
 from torch_normops.functional._losses import on_mesh_of
 from torch_normops.functional._tracing import as_leaf, call_operator, has_proxy
-from torch_normops.random import key_counter
+from torch_normops.random import key_counter, queue_copy
 
 _DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
@@ -101,7 +101,7 @@ def _for_each_row(function: str, name: str, values: Tensor, logits: Tensor) -> T
             f"{function}: {name} must have a value for each row, as {list(rows)}, "
             f"but has shape {list(values.shape)}"
         )
-    values = _queued_to(values, logits.device)
+    values = queue_copy(values, logits.device)
     return on_mesh_of(logits, values.expand(rows) if values.dim() == 0 else values.reshape(rows))
 
 
@@ -112,7 +112,7 @@ def _seeds_for(
     if seed is None:
         source = device if generator is None else generator.device
         options: dict[str, Any] = {} if generator is None else {"generator": generator}
-        seed = _queued_to(torch.randint(2**63 - 1, rows, device=source, **options), device)
+        seed = queue_copy(torch.randint(2**63 - 1, rows, device=source, **options), device)
         if is_dtensor(logits):
             from torch_normops._dtensor.shards import from_first_rank
 
@@ -125,8 +125,3 @@ def _seeds_for(
     if seed.dim() == 0 and len(rows) > 0:  # which would give all rows the same noise
         raise RuntimeError(f"sample: seed must have a value for each row, as {list(rows)}")
     return _for_each_row("sample", "seed", seed, logits)
-
-
-def _queued_to(tensor: Tensor, device: torch.device) -> Tensor:
-    """A blocking copy to a GPU would wait for all that is queued there."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
