@@ -3,7 +3,13 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import assert_within, check_group_norm, check_widened_group_norm
+from checks import (
+    assert_within,
+    check_group_norm,
+    check_widened_group_norm,
+    exact_group_norm,
+    with_gradients,
+)
 from support import (
     ACTIVATIONS,
     LAYOUTS,
@@ -198,6 +204,21 @@ def test_activation_keeps_its_relative_accuracy_in_the_tails(activation, device)
         "gelu_tanh": (2 * (2 / torch.pi) ** 0.5 * (z + 0.044715 * z**3)).sigmoid(),
     }
     assert_within(y, z * gates[activation], 2e-5 * (z * gates[activation]).abs() + 1e-38)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+def test_slope_does_not_cancel_where_the_gate_is_near_one(activation, device):
+    """With a weight of 0, a whole channel has the same error, which its sums would add up."""
+    x, z = torch.zeros(1, 2001), torch.linspace(3, 20, 2001)
+    ours, exact = (
+        with_gradients(
+            lambda z, norm=norm: norm(x.to(z.dtype), len(z), None, z, 1e-5, activation)[0],
+            [z.to(dtype)],
+            torch.ones_like(x, dtype=dtype),
+        )[1]
+        for norm, dtype in [(ops.group_norm, torch.float32), (exact_group_norm, torch.float64)]
+    )
+    assert_within(ours, exact, 2 * torch.finfo(torch.float32).eps)
 
 
 @pytest.mark.parametrize("kinds", [*itertools.product([None, "own", "float32"], repeat=2)], ids=str)

@@ -49,8 +49,9 @@ template <class V>
 NORMOPS_INLINE Gate<V> sigmoid_gate(V z) {
   const V one = splat<V>(1);
   if constexpr (kHasQuickSigmoid<V>) {
-    const V value = quotient(one, reciprocal_sigmoid(z));
-    return {value, multiply_add(-value, value, value)};
+    // From the upper half, the slope would cancel, and z would magnify what is left.
+    const V lower = quotient(one, reciprocal_sigmoid(-magnitude(z)));
+    return {z < V{} ? lower : one - lower, multiply_add(-lower, lower, lower)};
   } else {
     const V decay = exp_nonpositive(-magnitude(z));
     const V upper = one / (one + decay);
@@ -78,12 +79,17 @@ NORMOPS_INLINE Gate<V> normal_gate(V z) {
 }
 
 // (1 + tanh(u)) / 2 = sigmoid(2 u), with u = sqrt(2 / pi) (z + 0.044715 z^3).
+inline constexpr double kTanhLinear = 2 * 0.7978845608028654, kTanhCubic = kTanhLinear * 0.044715;
+
+template <class V>
+NORMOPS_INLINE V tanh_logit(V z) {
+  return z * polynomial(z * z, kTanhLinear, kTanhCubic);
+}
+
 template <class V>
 NORMOPS_INLINE Gate<V> tanh_gate(V z) {
-  constexpr double kLinear = 2 * 0.7978845608028654;
-  constexpr double kCubic = kLinear * 0.044715;
-  const Gate<V> sigmoid = sigmoid_gate(z * polynomial(z * z, kLinear, kCubic));
-  return {sigmoid.value, sigmoid.slope * polynomial(z * z, kLinear, 3 * kCubic)};
+  const Gate<V> sigmoid = sigmoid_gate(tanh_logit(z));
+  return {sigmoid.value, sigmoid.slope * polynomial(z * z, kTanhLinear, 3 * kTanhCubic)};
 }
 
 template <Activation kActivation, class V>
@@ -101,8 +107,8 @@ template <Activation kActivation, class V>
 NORMOPS_INLINE V activate(V z, [[maybe_unused]] Ramp<ScalarOf<V>> ramp) {
   if constexpr (kActivation == kRamp) {
     return ramp.pass(z, z);
-  } else if constexpr (kActivation == Activation::Silu && kHasQuickSigmoid<V>) {
-    return quotient(z, reciprocal_sigmoid(z));
+  } else if constexpr (kActivation != Activation::Gelu && kHasQuickSigmoid<V>) {
+    return quotient(z, reciprocal_sigmoid(kActivation == Activation::Silu ? z : tanh_logit(z)));
   } else {
     return z * gate<kActivation>(z).value;
   }
