@@ -15,11 +15,16 @@ from dataclasses import dataclass, fields
 
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings, strategies
+from hypothesis.internal.conjecture import providers
 from support import DTYPES, NAN_BITS, exponent_range, ops, special_value
 
 CASES = int(os.environ.get("NORMOPS_TEST_CASES", "1500"))
 SHRINKS = os.environ.get("NORMOPS_TEST_SHRINK") != "0"
 SEED = os.environ.get("NORMOPS_TEST_SEED", "0")
+
+# Hypothesis would mix in numbers from the source of every module that has been imported. The cases
+# would then change with any edit, and with the tests that a worker happened to run first.
+providers.is_local_module_file = lambda _: False
 
 RANKS = [1, 0, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6]
 # Every vector width, block size and threshold of the kernels is 1, 3, 7 or 9 times a power of 2.
