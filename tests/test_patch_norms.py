@@ -74,6 +74,21 @@ def test_a_residual_may_be_added_in_place_where_stock_keeps_a_copy(is_leaf):
     assert_same(results(norm, X, block), results(stock, X, block), tolerance=2**-6)
 
 
+def test_an_array_that_shares_the_input_goes_on_sharing_it():
+    norm, _ = with_stock(PromotingRMSNorm(6))
+    hidden = X.clone().requires_grad_() * 1
+    array = hidden.detach().numpy()
+    hidden += norm(hidden)
+    assert array.ctypes.data == hidden.data_ptr()
+
+
+@pytest.mark.fallback
+def test_instance_norm_without_eps_gives_zeros_for_a_constant_channel():
+    norm, stock = with_stock(nn.InstanceNorm1d(2, eps=0.0))
+    x = torch.ones(1, 2, 4)
+    assert norm(x).equal(stock(x))
+
+
 @EVERY_NORM
 def test_values_gradients_and_strides_are_stocks(make, device):
     norm, stock = with_stock(make(6))

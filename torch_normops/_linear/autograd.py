@@ -13,6 +13,7 @@ from torch_normops._fill import is_dtensor
 from torch_normops._library import ops
 from torch_normops._linear.head import Gradients
 from torch_normops._linear.operators import gradients_in, library, with_defaults
+from torch_normops._recording import is_recorded
 
 
 class LinearLogProbs(torch.autograd.Function):
@@ -138,7 +139,7 @@ def _record(*arguments: Any) -> Any:
     """``register_autograd`` would drop tangents silently."""
     factors = arguments[:3]
     refuse_tangents(*factors)
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in factors):
+    if is_recorded(*factors):
         return LinearLogProbs.apply(*with_defaults(arguments))  # type: ignore[no-untyped-call]
     with torch._C._AutoDispatchBelowAutograd():
         return ops.linear_log_probs.default(*arguments)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_normops import functional
 from torch_normops._library import direct
 from torch_normops._override.bodies import PythonFunction, may_save_other_tensors
+from torch_normops._recording import snapshot
 
 _FUNCTION = PythonFunction("cross_entropy")
 
@@ -34,9 +34,7 @@ def _body(
 def _switch(input: Tensor, *rest: Any) -> Tensor:
     if not (may_save_other_tensors() and _suits(input, *rest)):
         return _FUNCTION.stock(input, *rest)
-    # PyTorch does not keep the logits, so a program may change them before the backward pass.
-    is_recorded = input.requires_grad and torch.is_grad_enabled()
-    return functional.cross_entropy(input.clone() if is_recorded else input, *rest)
+    return functional.cross_entropy(snapshot(input), *rest)
 
 
 def _suits(input: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> bool:

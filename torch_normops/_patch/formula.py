@@ -12,8 +12,8 @@ from torch_normops._activations import activate, in_dtype, modulate
 from torch_normops._fallback import allow_fallback, falls_back, goes_first
 from torch_normops._layout import in_nearest_format, in_own_order, is_channels_last
 from torch_normops._patch.layers import NO_ACTIVATION, Activation
-from torch_normops._patch.snapshot import snapshot
 from torch_normops._patch.traits import is_other_shape
+from torch_normops._recording import snapshot
 
 Layout = Callable[[Tensor, int], Tensor]
 # By the dtypes of the input and of the parameters.

@@ -102,8 +102,13 @@ def _instance_norm(
 ) -> Tensor:
     norm._check_input_dim(input)
     batch_dims = input.dim() - norm._get_no_batch_dim()
+    reason = None
     if surely(input.size(batch_dims) != norm.num_features):  # an error or a warning
-        note_fallback(type(norm).__name__, "an input whose channels are not num_features")
+        reason = "an input whose channels are not num_features"
+    elif norm.eps == 0:  # PyTorch then gives zeros for a constant channel, and the formula NaN
+        reason = "an eps of 0"
+    if reason is not None:
+        note_fallback(type(norm).__name__, reason)
         return activate(type(norm).forward(norm, input), *activation)
     weight = norm.weight
     if weight is not None and weight.requires_grad:

@@ -9,6 +9,7 @@ from torch_normops._fallback import falls_back, goes_first
 from torch_normops._library import ops
 from torch_normops._linear.autograd import LinearLogProbs, LinearLoss, refuse_tangents
 from torch_normops._logits import LineResults, Loss, linear_log_probs_formula
+from torch_normops._recording import is_recorded
 from torch_normops.functional._log_probs import LogProbs
 from torch_normops.functional._losses import (
     as_classes,
@@ -140,8 +141,7 @@ def _has_kernel(function: str, tensors: tuple[Any, ...]) -> bool:
 def _can_take_gradients_early(tensors: tuple[Any, ...]) -> bool:
     """A transform hides which tensors are trained, and these tracers lose an autograd function."""
     return (
-        torch.is_grad_enabled()
-        and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        is_recorded(*tensors)
         and not torch._C._are_functorch_transforms_active()
         and not (torch.compiler.is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
     )

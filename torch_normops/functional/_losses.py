@@ -10,6 +10,7 @@ from torch_normops._dims import integer
 from torch_normops._fill import is_dtensor
 from torch_normops._layout import surely
 from torch_normops._logits import Loss
+from torch_normops._recording import is_recorded
 
 
 def check_scale(function: str, temperature: Any, softcap: Any, ignore_index: Any) -> None:
@@ -60,7 +61,7 @@ def check_class_weights(function: str, loss: Loss) -> None:
             f"{function}: weight must be floating, with one value for each of the {loss.classes} "
             f"classes, but is {weight.dtype} of shape {list(weight.shape)}"
         )
-    if weight.requires_grad and torch.is_grad_enabled():
+    if is_recorded(weight):
         raise RuntimeError(f"{function}: weight has no derivative, and so must not require one")
 
 

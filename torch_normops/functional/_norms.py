@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -12,6 +11,7 @@ from torch_normops._journal import Journal
 from torch_normops._layout import surely
 from torch_normops._norm_steps import Options
 from torch_normops._ops._results import widened
+from torch_normops._recording import is_recorded
 
 _journal = Journal()
 
@@ -26,14 +26,10 @@ def goes_in_steps(*tensors: Tensor | None) -> bool:
     A checkpoint's recomputation must repeat that though it may see plain tensors, since
     ``backward()`` on a subclass turns its rules off.
     """
-    if not is_dynamo_compiling() and has_saved_tensor_hooks() and _is_recorded(tensors):
+    # A call that saves nothing may be made in only one of a checkpoint's passes.
+    if not is_dynamo_compiling() and has_saved_tensor_hooks() and is_recorded(*tensors):
         return bool(_journal.decide(has_subclass, *tensors)) or has_subclass(*tensors)
     return has_subclass(*tensors)
-
-
-def _is_recorded(tensors: Sequence[Tensor | None]) -> bool:
-    """A call that saves nothing may be made in only one of a checkpoint's passes."""
-    return torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors)
 
 
 def any_falls_back(name: str, eps: object, input: Tensor, *others: Tensor | None) -> bool:

@@ -14,8 +14,8 @@ from torch_normops._fallback import note_fallback
 from torch_normops._patch import observers
 from torch_normops._patch.language import library
 from torch_normops._patch.language.deferred import DeferredLogits
-from torch_normops._patch.snapshot import snapshot
 from torch_normops._patch.switch import Switch
+from torch_normops._recording import snapshot
 
 ATTRIBUTE = "_loss_function"  # where the model's `loss_function` property looks first
 
