@@ -106,7 +106,7 @@ NORMOPS_INLINE bool all_lanes(Mask mask) {
   return NORMOPS_X86(movemask_ps)(reinterpret<Vector<float>>(mask)) == kAllSigns;
 #else
   const auto halves = reinterpret<Vector<int64_t>>(mask);
-  return (halves[0] & halves[1]) != 0;
+  return (halves[0] & halves[1]) == -1;  // each half may hold several lanes
 #endif
 }
 
