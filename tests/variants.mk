@@ -8,8 +8,8 @@ WIDEST_SET := $(word 3,$(FACTS))
 built = $(patsubst %.cpp,$(BUILT)/$(1)/%.o,$(2))
 OPERATORS := $(call built,.,csrc/operators.cpp)
 
-COMMON_FLAGS := -std=c++17 -fPIC -ffp-contract=off -Wall -Wextra \
-	$(if $(filter 1,$(NORMOPS_WERROR)),-Werror)
+WARNINGS := -Wall -Wextra $(if $(filter 1,$(NORMOPS_WERROR)),-Werror)
+COMMON_FLAGS := -std=c++17 -fPIC -ffp-contract=off $(WARNINGS)
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 
 # The CPU kernels, for each of setup.py's instruction sets in its link order.

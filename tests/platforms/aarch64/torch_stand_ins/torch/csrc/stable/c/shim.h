@@ -1,0 +1,2 @@
+// cpu/runtime.cpp needs nothing from here when it has OpenMP.
+#pragma once
