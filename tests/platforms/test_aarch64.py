@@ -18,6 +18,7 @@ TESTS = [
     "test_properties.py",
     "test_hard_cases.py",
     "test_linear.py::test_sums_keep_24_bits",
+    "test_stores.py::test_results_are_rounded_to_nearest_even",
     "test_truncated_normal.py::test_matches_tensorflow",
     "test_truncated_normal.py::test_the_float32_stream_never_changes",
     "test_determinism.py::test_every_thread_flushes_subnormals_if_the_caller_does",
