@@ -98,7 +98,8 @@ def checks_split(mesh, placements):
         replicated = partial(DTensor.from_local, device_mesh=mesh)
         input = replicated(input).redistribute(placements=placements)
         results = op(input, *tree_map_only(torch.Tensor, replicated, args), **kwargs)
-        return tree_map_only(DTensor, DTensor.full_tensor, results)
+        # Torch 2.11 gathers uneven shards into a padded buffer, which the copy leaves behind.
+        return tree_map_only(DTensor, lambda result: result.full_tensor().clone(), results)
 
     split = SimpleNamespace(**{name: partial(call, each.op) for name, each in OPERATORS.items()})
     with ExitStack() as stack:

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torchscript
 from networks import Everything, Normalizations, assert_same, images, values_and_gradients
 from support import channels_last, ops, views_like
 from torch._subclasses import FakeTensorMode
@@ -134,13 +135,13 @@ def test_functionalized_in_place_op_refuses_overlap(overlap):
 
 def saved_and_loaded(module):
     file = io.BytesIO()
-    torch.jit.save(module, file)
-    return torch.jit.load(io.BytesIO(file.getvalue()))
+    torchscript.save(module, file)
+    return torchscript.load(io.BytesIO(file.getvalue()))
 
 
 TRACERS = {
-    "jit.script": (Normalizations, lambda model, x: saved_and_loaded(torch.jit.script(model))),
-    "jit.trace": (Everything, lambda model, x: saved_and_loaded(torch.jit.trace(model, x))),
+    "jit.script": (Normalizations, lambda model, x: saved_and_loaded(torchscript.script(model))),
+    "jit.trace": (Everything, lambda model, x: saved_and_loaded(torchscript.trace(model, x))),
     "symbolic_trace": (
         Everything,
         lambda model, x: pickle.loads(pickle.dumps(torch.fx.symbolic_trace(model))),
@@ -163,7 +164,7 @@ def test_older_tracers_keep_the_kernels(tracer):
 @pytest.mark.parametrize("dim", [-1, -2, 1, (-1, -2), (0, -1)], ids=str)
 @pytest.mark.parametrize("function", [functional.softmax, functional.log_softmax])
 def test_a_trace_keeps_counting_dims_from_the_back(function, dim):
-    traced, x = torch.jit.trace(lambda x: function(x, dim), torch.randn(2, 3, 4)), images()
+    traced, x = torchscript.trace(lambda x: function(x, dim), torch.randn(2, 3, 4)), images()
     torch.testing.assert_close(traced(x), function(x, dim), check_stride=True)
 
 

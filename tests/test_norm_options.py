@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from checks import assert_same_bits, check_group_norm, with_gradients
 from support import LAYOUTS, channels_last, ops, shape_id
 from switching import calls, ours
@@ -249,7 +250,7 @@ def test_given_statistics_are_used_as_they_are(shape, layout, dtype, device):
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_a_trace_of_instance_norm_serves_any_channel_count():
     traced, x = (
-        torch.jit.trace(lambda x: functional.instance_norm(x), torch.randn(2, 2, 5)),
+        torchscript.trace(lambda x: functional.instance_norm(x), torch.randn(2, 2, 5)),
         torch.randn(2, 4, 5),
     )
     assert_close(traced(x), F.instance_norm(x))

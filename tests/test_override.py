@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from processes import run
 from support import LAYOUTS, permutations_of, views_like, wave
 from switching import calls, is_overridden, ours
@@ -253,8 +254,8 @@ TRACERS = {
     "export": lambda x: torch.export.export(Everything(), (x,)).graph,
     "symbolic_trace": lambda x: torch.fx.symbolic_trace(Everything()).graph,
     "make_fx": lambda x: make_fx(everything)(x).graph,
-    "jit.trace": lambda x: torch.jit.trace(everything, x).code,
-    "jit.script": lambda x: torch.jit.script(Everything()).inlined_graph,
+    "jit.trace": lambda x: torchscript.trace(everything, x).code,
+    "jit.script": lambda x: torchscript.script(Everything()).inlined_graph,
 }
 
 

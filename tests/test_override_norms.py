@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from processes import run
 from support import views_like
 from switching import calls, ours
@@ -141,8 +142,8 @@ def test_tracers_get_pytorchs_operators(kernel):
         programs = [
             torch.compile(module, backend="aot_eager", fullgraph=True),
             torch.export.export(module, (x,)).module(),
-            torch.jit.script(module),
-            torch.jit.trace(module, x),
+            torchscript.script(module),
+            torchscript.trace(module, x),
         ]
         with calls() as counts:
             results = [program(x) for program in programs]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchscript
 from switching import calls, is_patched, ours, randomized, small_network
 from torch import nn
 from torch.nn.utils import parametrize
@@ -265,10 +266,10 @@ def test_parametrizations_come_and_go(is_late, undo_first):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_before_and_after():
     model, stock = with_stock(pair())
-    assert_close(torch.jit.trace(model, X)(X), stock(X))
+    assert_close(torchscript.trace(model, X)(X), stock(X))
     with pytest.raises(RuntimeError, match=r"Call torch_normops\.unpatch first"):
-        torch.jit.script(model)
-    assert patch(torch.jit.script(pair())).skipped == {"0": "it is compiled with TorchScript"}
+        torchscript.script(model)
+    assert patch(torchscript.script(pair())).skipped == {"0": "it is compiled with TorchScript"}
 
 
 def test_an_optimizer_goes_on():

@@ -1,4 +1,7 @@
-"""On CUDA, PyTorch's GroupNorm gives a contiguous result, which a model may go on to view."""
+"""Where PyTorch's norm gives a contiguous result, a model may go on to view it.
+
+That is InstanceNorm, and before torch 2.15 GroupNorm on CUDA.
+"""
 
 import copy
 from contextlib import contextmanager
@@ -13,6 +16,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_normops import _fallback, patch
+from torch_normops._patch.layers import CUDA_KEEPS_CHANNELS_LAST
 
 CHANNELS_LAST = torch.channels_last
 
@@ -59,7 +63,7 @@ def assert_stocks_layout(model, stock, x, stays_channels_last):
     expected = stock(x)
     assert inputs.are_contiguous == [not stays_channels_last]
     assert y.stride() == expected.stride()
-    if len(model) <= 2:
+    if len(model) <= 2 and not stays_channels_last:
         assert y.view(2, -1).shape == (2, 4 * 5 * 6)
     return y, expected
 
@@ -84,7 +88,9 @@ def test_with_fake_tensors(tail, monkeypatch):
         for module in (*model, *stock):
             for name, parameter in module._parameters.items():
                 module._parameters[name] = None if parameter is None else on_cuda(parameter)
-        assert_stocks_layout(model, stock, on_cuda(x), stays_channels_last)
+        assert_stocks_layout(
+            model, stock, on_cuda(x), stays_channels_last or CUDA_KEEPS_CHANNELS_LAST
+        )
 
 
 @pytest.mark.on_cuda
@@ -94,6 +100,7 @@ def test_on_a_gpu(tail):
     make_tail, stays_channels_last = TAILS[tail]
     stock = randomized(nn.Sequential(nn.GroupNorm(2, 4), *make_tail())).cuda()
     x = channels_last(torch.randn(2, 4, 5, 6, device="cuda"))
+    stays_channels_last |= CUDA_KEEPS_CHANNELS_LAST
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert_close(*assert_stocks_layout(copy.deepcopy(stock), stock, x, stays_channels_last))
 

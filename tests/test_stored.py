@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from support import wave
 from switching import calls, ours
 from torch import nn
@@ -97,7 +98,7 @@ def test_an_exported_program(release):
 @RELEASES
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_torchscript_file(release):
-    assert_runs(torch.jit.load(release / "script.pt"), formula(normalizes=True), MODULE_KERNELS)
+    assert_runs(torchscript.load(release / "script.pt"), formula(normalizes=True), MODULE_KERNELS)
 
 
 @RELEASES
@@ -142,7 +143,7 @@ def record(folder):
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     torch.export.save(program, folder / "program.pt2")
-    torch.jit.save(torch.jit.script(own_modules()), script := io.BytesIO())
+    torchscript.save(torchscript.script(own_modules()), script := io.BytesIO())
     with zipfile.ZipFile(script) as source, zipfile.ZipFile(folder / "script.pt", "w") as target:
         for name in source.namelist():
             if not name.endswith(".debug_pkl"):

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+import torchscript
 from selection_checks import check_topk
 from support import NAN_BITS, ops, special_value, threads, views_like
 
@@ -71,7 +72,7 @@ def test_unsorted_gives_the_same_set(device):
 @pytest.mark.fallback
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_trace_follows_a_k_that_comes_from_a_size():
-    traced = torch.jit.trace(lambda x: functional.topk(x, x.size(1) // 2)[0], torch.randn(2, 4))
+    traced = torchscript.trace(lambda x: functional.topk(x, x.size(1) // 2)[0], torch.randn(2, 4))
     assert traced(torch.randn(2, 8)).shape == (2, 4)
 
 

@@ -26,6 +26,7 @@ _OPEN_CLASSES = (
     "torch._subclasses.functional_tensor.FunctionalTensor",
     "torch.distributed.tensor.DTensor",
     "torch.distributed._functional_collectives.AsyncCollectiveTensor",
+    "torch.distributed.functional_collectives.AsyncCollectiveTensor",  # its name in newer releases
 )
 
 

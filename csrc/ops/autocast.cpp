@@ -1,5 +1,7 @@
 // Autocast as PyTorch has it. On CUDA, the norms and the softmaxes give float32. InstanceNorm, the
 // extrema, and every op on the CPU, are left alone.
+#include <torch/version.h>
+
 #include "ops/group_norm.h"
 #include "ops/l2_normalize.h"
 #include "ops/layer_norm.h"
@@ -88,9 +90,11 @@ Tensor l2_normalize(const Tensor& input, at::OptionalIntArrayRef dim, double eps
 TORCH_LIBRARY_IMPL(normops, AutocastCUDA, library) {
   library.impl(GroupNorm::kName, TORCH_FN(group_norm));
   library.impl(LayerNorm<true>::kName, TORCH_FN(layer_norm<true>));
-  library.impl(LayerNorm<false>::kName, TORCH_FN(layer_norm<false>));
   library.impl(AddLayerNorm<true>::kName, TORCH_FN(add_layer_norm<true>));
-  library.impl(AddLayerNorm<false>::kName, TORCH_FN(add_layer_norm<false>));
+  if (TORCH_VERSION_MINOR >= 12) {  // before which autocast leaves RMSNorm alone
+    library.impl(LayerNorm<false>::kName, TORCH_FN(layer_norm<false>));
+    library.impl(AddLayerNorm<false>::kName, TORCH_FN(add_layer_norm<false>));
+  }
   library.impl(Softmax<false>::kName, TORCH_FN(softmax<false>));
   library.impl(Softmax<true>::kName, TORCH_FN(softmax<true>));
   library.impl(L2Normalize::kName, TORCH_FN(l2_normalize));

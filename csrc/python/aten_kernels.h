@@ -7,6 +7,7 @@
 #pragma once
 
 #include <ATen/WrapDimUtils.h>
+#include <torch/version.h>
 
 #include <cmath>
 
@@ -108,7 +109,9 @@ inline bool is_grouped(const Tensor& input, int64_t samples, int64_t channels, i
 }
 
 inline at::MemoryFormat group_norm_format(const Tensor& input) {
-  return input.is_cpu() ? input.suggest_memory_format() : at::MemoryFormat::Contiguous;
+  constexpr bool kCudaKeepsChannelsLast = TORCH_VERSION_MINOR >= 15;
+  return input.is_cpu() || kCudaKeepsChannelsLast ? input.suggest_memory_format()
+                                                  : at::MemoryFormat::Contiguous;
 }
 
 // Whether ATen allows this dtype for the parameters and the statistics, which share one.

@@ -24,6 +24,8 @@ class Activation(NamedTuple):
 
 
 NO_ACTIVATION = Activation("none")
+# Whether PyTorch's GroupNorm does so, as it always has on the CPU.
+CUDA_KEEPS_CHANNELS_LAST = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 15)
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,11 @@ def why_wrapped(functions: Iterable[str | None]) -> str | None:
 def _group_norm(
     norm: nn.GroupNorm, input: Tensor, activation: Activation, followers: Sequence[Any]
 ) -> Tensor:
-    if isinstance(input, Tensor) and (input.is_cuda or input.is_meta):
+    if (
+        not CUDA_KEEPS_CHANNELS_LAST
+        and isinstance(input, Tensor)
+        and (input.is_cuda or input.is_meta)
+    ):
         input = _contiguous_if_seen(input, followers)
     return functional.group_norm(
         input,

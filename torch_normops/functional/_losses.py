@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_normops._dims import integer
 from torch_normops._fill import is_dtensor
+from torch_normops._constants import constant_when_compiled
 from torch_normops._layout import surely
 from torch_normops._logits import Loss
 from torch_normops._recording import is_recorded
@@ -65,9 +66,14 @@ def check_class_weights(function: str, loss: Loss) -> None:
         raise RuntimeError(f"{function}: weight has no derivative, and so must not require one")
 
 
+@constant_when_compiled  # torch 2.11 cannot trace it
+def _has_autocast(device: str) -> bool:
+    return torch.amp.is_autocast_available(device)
+
+
 def is_autocast(tensor: Tensor) -> bool:
     device = tensor.device.type
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return _has_autocast(device) and torch.is_autocast_enabled(device)
 
 
 def in_loss_dtype(loss: Tensor, logits: Tensor, dtype: torch.dtype | None) -> Tensor:
