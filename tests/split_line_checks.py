@@ -176,8 +176,8 @@ def compiled_split_lines(mesh):
         return y, ops.reduce_max(z, [1, 2]), ops.std_mean(ops.l2_normalize(x, [2]), [2])
 
     compiled = torch.compile(call, backend="aot_eager_decomp_partition", fullgraph=True)
-    for pixels, placement in [(5, Shard(2)), (4, Replicate())]:  # 4 leave the last rank none
-        torch.compiler.reset()  # Dynamo would not notice on a rank whose shard keeps its shape
+    # The first two ranks hold 2 pixels each time, and 4 leave the last rank none.
+    for pixels, placement in [(6, Shard(2)), (5, Shard(2)), (4, Replicate())]:
         tensors = operands((2, 24, pixels))
         results = with_gradients(compiled, *on_mesh(mesh, [Shard(2)], *tensors))
         assert_close(whole(results), with_gradients(call, *tensors))

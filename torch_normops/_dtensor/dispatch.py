@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from torch_normops._dtensor.compile_cache import add_rank_to_cache_keys
+from torch_normops._dtensor.compile_cache import add_rank_to_cache_keys, guard_whole_sizes
 from torch_normops._dtensor.rules import RULES, Sharding, follow
 from torch_normops._dtensor.shards import Layout
 from torch_normops._dtensor.split import SPLIT_OPERATORS
@@ -56,6 +56,8 @@ def _handle(operator: Operator, op: OpOverload, args: Sequence[Any], kwargs: Arg
         )
 
     results = tuple(map(wrap, shards, templates, operator.results))
+    if is_fake(first):
+        guard_whole_sizes()  # last, since the steps above may have fixed a dynamic size
     return results[0] if len(results) == 1 else results or None
 
 
@@ -79,6 +81,9 @@ def _run_on_shards(
         for name, role in operator.tensors.items()
         if arguments[name] is not None
     }
+    for name, tensor in written.items():
+        if moved[name] is not tensor:  # torch 2.11 leaves the padding of uneven shards in it
+            moved[name] = cast(DTensor, moved[name].clone())
     local = {name: tensor.to_local() for name, tensor in moved.items()}
     run = _for_shards(operator, leader, sharding.split)
     results = run(**arguments | local | sharding.local_arguments)
