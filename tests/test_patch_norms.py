@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+import torchscript
 from foreign_norms import (
     RECOGNIZED,
     ChannelNorm,
@@ -178,7 +179,7 @@ def test_a_replica_computes_with_its_own_weight():
     [
         lambda model: torch.compile(model, backend="eager", fullgraph=True, dynamic=True),
         lambda model: torch.export.export(model, (X,)).module(),
-        lambda model: torch.jit.trace(model, X),
+        lambda model: torchscript.trace(model, X),
     ],
     ids=["compile", "export", "jit"],
 )
@@ -329,6 +330,12 @@ def without_gradient(self, x):
     return x / scale
 
 
+def with_an_import(self, x):
+    from sys import float_info
+
+    return x / rms(x, float_info.epsilon)
+
+
 def by_sizes(self, x):
     dim = 1 if x.size(1) == 6 else -1
     return (self.weight * (x := x.movedim(dim, -1)) / rms(x)).movedim(-1, dim)
@@ -360,6 +367,10 @@ IMPOSTORS = {
     "gate": (lambda self, x, gate=None: x / rms(x), "it takes other arguments than one tensor"),
     "dim by size": (by_sizes, BRANCHES),
     "long input": (lambda self, x: x / rms(x) * (2 if len(x) > 100 else 1), BRANCHES),
+    "compared size": (lambda self, x: x / rms(x) * (1 + (len(x) > 100)), BRANCHES),
+    "divided size": (lambda self, x: x / rms(x) * (1 + x.size(0) // 100), BRANCHES),
+    "rounded size": (lambda self, x: x / rms(x) * (1 + int(x.size(0) / 100)), BRANCHES),
+    "import": (with_an_import, "it imports sys"),
     "capped size": (lambda self, x: x / rms(x) * max(1, x.size(0) / 100), BRANCHES),
     "device": (lambda self, x: x / rms(x, 1e-3 if x.is_cuda else 1e-6), BRANCHES),
     "grad mode": (lambda self, x: x / rms(x) * (1 if torch.is_grad_enabled() else 2), BRANCHES),

@@ -1,7 +1,9 @@
 """Reads from a foreign norm's bytecode what running it would not show."""
 
 import dis
+import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -19,6 +21,9 @@ _UNTRIED = {
     *("device", "get_device", "is_cuda", "is_cpu", "is_meta", "requires_grad", "grad_fn"),
     *("is_grad_enabled", "is_inference_mode_enabled", "is_compiling", "is_tracing"),
 }
+# With these, arithmetic can have a threshold as a branch does.
+_STEP_FUNCTIONS = {"min", "max", "abs", "int", "bool", "round", "floor", "ceil", "divmod"}
+_STEP_OPERATORS = re.compile(r"COMPARE_OP|CONTAINS_OP|FLOOR_DIVIDE|MODULO|RSHIFT|_OP (//|%|>>)")
 
 
 class Reach:
@@ -39,7 +44,9 @@ class Reach:
             return f"it depends on the variable {self._objects[0]}"
         if self.names & {"__dict__", "vars"}:
             return "it reads its attributes as a dict"
-        branches = self.names & {"min", "max"} or any(map(_branches_on_the_call, self._code))
+        if imported := [name for code in self._code for name in _untrusted_imports(code)]:
+            return f"it imports {imported[0]}"
+        branches = self.names & _STEP_FUNCTIONS or any(map(_branches_on_the_call, self._code))
         if branches and self.names & _UNTRIED:
             return "it may branch on sizes, the device or the grad mode"
         return None
@@ -123,6 +130,16 @@ def _is_in_a_trusted_package(module: str | None) -> bool:
     return str(module).partition(".")[0] in _TRUSTED_PACKAGES
 
 
+def _untrusted_imports(code: CodeType) -> Iterator[str]:
+    """What they bring in cannot be followed. One of a package that is not installed never runs."""
+    steps = list(dis.get_instructions(code))
+    for level, step in zip(steps, steps[2:], strict=False):  # which is 0 unless it is relative
+        if step.opname == "IMPORT_NAME" and not _is_in_a_trusted_package(step.argval):
+            package = step.argval.partition(".")[0]
+            if level.argval or package in sys.modules or importlib.util.find_spec(package):
+                yield step.argval or "from its package"
+
+
 def _has_side_effects(code: CodeType) -> bool:
     """Whether it stores outside itself, draws from Python's generator, or drops a call's result."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "PRECALL"]
@@ -138,10 +155,13 @@ def _has_side_effects(code: CodeType) -> bool:
 
 
 def _branches_on_the_call(code: CodeType) -> bool:
-    """Whether a condition takes in more than constants and the module's own attributes."""
+    """Whether a condition or a step takes in more than constants and the module's own attributes."""
     is_settled = True
     for step in dis.get_instructions(code):
-        if "JUMP" in step.opname and "_IF_" in step.opname and not is_settled:
+        is_branch = "JUMP" in step.opname and "_IF_" in step.opname
+        if (
+            is_branch or _STEP_OPERATORS.search(f"{step.opname} {step.argrepr}")
+        ) and not is_settled:
             return True
         if any(word in step.opname for word in ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")):
             is_settled = is_settled and step.argval == "self"
