@@ -1,67 +1,34 @@
 """Builds the extension against the torch of the environment that it is installed into."""
 
 import copy
-import importlib.util
 import itertools
 import json
 import os
 import platform
-import re
-import shutil
-import site
-import subprocess
+import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
 
-# pip's build isolation hides the user's torch. Listing torch as a build requirement would fetch
-# another one, and the result would not load.
-if importlib.util.find_spec("torch") is None:
-    sys.path += [site.getusersitepackages(), *site.getsitepackages()]
-if importlib.util.find_spec("torch") is None:
-    sys.exit(
-        "torch_normops is compiled against your torch, so install that first, then run: "
-        "pip install --no-build-isolation ."
-    )
+sys.path.insert(0, str(Path(__file__).parent))  # pip leaves it out
 
-import torch
+from building import release, toolchain
+from building.progress import showing_progress
 
+release.require_supported_torch()
+COMPILER = toolchain.require_compiler()
 
-def why_no_cuda() -> str | None:
-    """Decides from the tools alone, never from a visible GPU. Points CUDA_HOME at nvcc's own."""
-    if torch.version.cuda is None:
-        return f"torch {torch.__version__} is not a CUDA build"
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    nvcc = shutil.which(f"{home}/bin/nvcc" if home else "nvcc")
-    nvcc = nvcc or (None if home else shutil.which("/usr/local/cuda/bin/nvcc"))
-    if nvcc is None:
-        return f"nvcc was not found {f'in {home}' if home else 'on PATH'}"
-    # What is on PATH may be a wrapper, from whose location torch would guess wrongly.
-    steps = subprocess.run(
-        [nvcc, "--dryrun", "-E", "any.cu"], capture_output=True, text=True
-    ).stderr
-    major = re.search(r"__CUDACC_VER_MAJOR__=(\d+)", steps)
-    if major and major[1] != torch.version.cuda.partition(".")[0]:
-        return f"nvcc is for CUDA {major[1]}, but torch was built with {torch.version.cuda}"
-    if not home and (root := re.search(r"^#\$ _HERE_=(.*)$", steps, re.MULTILINE)):
-        os.environ["CUDA_HOME"] = str(Path(root[1]).resolve().parent)
-    return None
+import torch  # noqa: E402 (it has just been found)
 
-
-WANT_CUDA = os.environ.get("NORMOPS_CUDA") or "auto"
-if WANT_CUDA not in ("0", "1", "auto"):
-    sys.exit(f"NORMOPS_CUDA must be 1 (require), 0 (disable) or auto, but is {WANT_CUDA!r}")
-NO_CUDA = "NORMOPS_CUDA=0 was set for the build" if WANT_CUDA == "0" else why_no_cuda()
-if NO_CUDA and WANT_CUDA == "1":
-    sys.exit(f"NORMOPS_CUDA=1 requires the CUDA kernels, but {NO_CUDA}")
+NO_CUDA = toolchain.why_no_cuda(torch.__version__, torch.version.cuda)
 print(f"torch_normops: building {f'without CUDA: {NO_CUDA}' if NO_CUDA else 'with CUDA'}")
 
 from torch.utils import cpp_extension  # noqa: E402 (it reads CUDA_HOME on import)
 
 SOURCES = Path("csrc")
-KERNELS = SOURCES / "cpu" / "kernels"
+KERNELS = sorted(map(str, SOURCES.glob("cpu/kernels/*.cpp")))
 
 # In link order. Where objects share an inline function the linker keeps the first copy, which
 # must be the one that every CPU can run.
@@ -79,7 +46,7 @@ if os.environ.get("NORMOPS_WERROR") == "1":
 # Results must not depend on where the compiler chooses to fuse a multiply and an add.
 KERNEL_FLAGS = ["-O2", "-ffp-contract=off", "-fno-math-errno"]
 OPERATOR_FLAGS = ["-O2", "-ftree-vectorize"]
-if "clang" not in os.environ.get("CXX", "") and sys.platform == "linux":
+if COMPILER == "gcc" and sys.platform == "linux":
     # torch's OpenMP runtime is GCC's, and lacks the symbols that Clang would call.
     OPERATOR_FLAGS.append("-fopenmp")
     # GCC reports this in torch's containers once they are inlined, system headers or not.
@@ -104,9 +71,10 @@ class BuildKernelsPerInstructionSet(cpp_extension.BuildExtension):
     """Compiles the CPU kernels once for each instruction set, and records what was built."""
 
     def finalize_options(self) -> None:
-        """Gives each torch release its own objects: a stale one would link, then fail to load."""
+        """Gives each build of torch its own objects: a stale one would link, then fail to load."""
         super().finalize_options()
-        self.build_temp: str = f"{self.build_temp}-torch-{torch.__version__}"
+        commit = torch.version.git_version[:7]
+        self.build_temp: str = f"{self.build_temp}-{commit}-torch-{torch.__version__}"
         self.force = True
         # Each extension and each instruction set is one ninja run, and they run side by side.
         # MAX_JOBS limits a run, so they then take turns.
@@ -118,7 +86,7 @@ class BuildKernelsPerInstructionSet(cpp_extension.BuildExtension):
         def compile_kernels(name: str) -> list[str]:
             flags = [f"-DNORMOPS_ISA={name}", *INSTRUCTION_SETS[name], *FLAGS, *KERNEL_FLAGS]
             return self.compiler.compile(
-                sorted(map(str, KERNELS.glob("*.cpp"))),
+                KERNELS,
                 output_dir=f"{self.build_temp}/{name}",
                 include_dirs=ext.include_dirs,
                 extra_postargs=flags,
@@ -137,9 +105,16 @@ class BuildKernelsPerInstructionSet(cpp_extension.BuildExtension):
 
     def run(self) -> None:
         """Writes the record beside the library, wherever that ends up."""
-        super().run()
+        total = len(operators.sources) + len(binding.sources) + len(KERNELS) * len(INSTRUCTION_SETS)
+        with showing_progress(Path(self.build_temp), total):
+            super().run()
         library = Path(self.get_ext_fullpath(operators.name))
-        record = {"torch": torch.__version__, "library": library.name, "no_cuda": NO_CUDA}
+        identify = runpy.run_path("torch_normops/_torch_build.py")["identify"]
+        record = {
+            "torch": identify(with_cuda=not NO_CUDA),
+            "library": library.name,
+            "no_cuda": NO_CUDA,
+        }
         library.with_name("_build.json").write_text(json.dumps(record) + "\n")
 
 
@@ -171,4 +146,14 @@ binding = cpp_extension.CppExtension(
     extra_compile_args=[*FLAGS, *OPERATOR_FLAGS],
 )
 
-setup(ext_modules=[operators, binding], cmdclass={"build_ext": BuildKernelsPerInstructionSet})
+version, requirement = (
+    release.source_metadata()
+    if "sdist" in sys.argv
+    else release.binary_metadata(None if NO_CUDA else torch.version.cuda)
+)
+setup(
+    version=version,
+    install_requires=[requirement],
+    ext_modules=[operators, binding],
+    cmdclass={"build_ext": BuildKernelsPerInstructionSet},
+)

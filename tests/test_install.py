@@ -3,14 +3,19 @@
 import shutil
 import sys
 import venv
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 import pytest
+from manual import examples_of
 from packaging.requirements import Requirement
 from processes import ROOT, run
 
+import torch_normops
+
 pytestmark = pytest.mark.install
+TORCH = metadata.version("torch").partition("+")[0]
 
 
 def with_dependencies(names):
@@ -38,14 +43,10 @@ class Environment:
                 if not (self.packages / entry).exists():
                     (self.packages / entry).symlink_to(distribution.locate_file(entry))
 
-    def run(self, *command):
+    def run(self, *command, **variables):
         # pip and build work in temporary directories. ccache, if in use, looks past their names.
-        return run(
-            *command, cwd=self.directory, TMPDIR=self.directory, CCACHE_BASEDIR=self.directory
-        )
-
-    def build(self, source, *options):
-        self.run(sys.executable, "-m", "build", "--no-isolation", "--outdir=.", *options, source)
+        variables |= {"TMPDIR": self.directory, "CCACHE_BASEDIR": self.directory}
+        return run(*command, **{"cwd": self.directory} | variables)
 
     def install(self, *arguments):
         self.run(self.python, "-m", "pip", "install", "--no-cache-dir", *arguments)
@@ -56,9 +57,17 @@ class Environment:
         self.run(sys.executable, "-m", "pip", "install", "--ignore-installed", *options, source)
 
     def check(self):
-        where = self.run(self.python, "-c", "import torch_normops; print(torch_normops.__file__)")
-        assert where.splitlines()[-1].startswith(str(self.packages))
-        assert "Every result agrees" in self.run(self.python, "-m", "torch_normops")
+        """With no compiler, nor any other program, on the path."""
+        python = partial(self.run, self.python, PATH=self.python.parent)
+        example = examples_of(ROOT / "README.md")[0]
+        printed = python("-c", f"{example}\nprint(torch_normops.__file__)")
+        assert "1 switched (1 fused)" in printed
+        assert printed.splitlines()[-1].startswith(str(self.packages))
+        assert "Every result agrees" in python("-m", "torch_normops")
+
+        (installed,) = metadata.distributions(name="torch_normops", path=[str(self.packages)])
+        assert installed.version.startswith(f"{torch_normops.__version__}+torch{TORCH}.")
+        assert installed.requires == [f"torch=={TORCH}"]
 
 
 @pytest.fixture
@@ -81,14 +90,20 @@ def source(tmp_path):
 
 
 def test_wheel(source, clean):
-    clean.build(source)  # by way of the sdist
-    clean.install("--no-index", *clean.directory.glob("*.whl"))
+    clean.run(sys.executable, "-m", "building.wheel", f"--out={clean.directory}", cwd=source)
+    (wheel,) = clean.directory.glob("*.whl")
+    assert "-manylinux_2_" in wheel.name
+    clean.install("--no-index", wheel)
     clean.check()
+    libraries = list(clean.packages.glob("torch_normops*/**/*.so*"))
+    assert len(libraries) == 2
+    for library in libraries:
+        assert ".symtab" not in run("readelf", "--sections", library)
 
 
 def test_sdist(source, clean):
-    clean.build(source, "--sdist")
-    clean.install_without_isolation(*clean.directory.glob("*.tar.gz"))
+    clean.run(sys.executable, "-m", "build", "--no-isolation", "--sdist", "--outdir=.", source)
+    clean.install_without_isolation(f"./torch_normops-{torch_normops.__version__}.tar.gz")
     clean.check()
 
 

@@ -1,4 +1,4 @@
-"""Fast, accurate norms, softmax, extrema, variance and truncated normal for PyTorch.
+"""Fast, accurate norms, softmax, losses, sampling and reductions for PyTorch.
 
 Importing the package registers the operators as ``torch.ops.normops.*``, their rules for DTensor,
 and the "normops" backend of ``torch.compile``.
@@ -11,7 +11,7 @@ from torch_normops._import_hooks import import_after as _import_after
 from torch_normops._override import override
 from torch_normops._patch import PatchReport, patch, unpatch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CallCounts",
     "PatchReport",

@@ -7,30 +7,27 @@ from types import ModuleType
 
 import torch
 
+from torch_normops._torch_build import identify
+
 _REBUILD = (
-    "Rebuild it from its source directory, against the torch in use:\n"
+    "Install a wheel for this torch, or rebuild it from its source directory:\n"
     "    pip install --no-build-isolation --no-cache-dir --no-deps --force-reinstall .\n"
     "In a development checkout, run `make build`."
 )
 
 
-def _release(version: str) -> str:
-    """Drops the local part: 2.13.0+cpu and 2.13.0+cu130 have the same C++ interface."""
-    return version.partition("+")[0]
-
-
-def _load(package: Path) -> tuple[ModuleType, Path, str, str | None]:
-    """Returns the binding, the library, the torch that they were built for, and why not CUDA."""
+def _load(package: Path) -> tuple[ModuleType, Path, str | None]:
+    """Returns the binding, the library, and the reason if that has no CUDA kernels."""
     try:
         record = json.loads((package / "_build.json").read_text())
         built_for, library = str(record["torch"]), package / record["library"]
+        no_cuda = record["no_cuda"]
     except (OSError, ValueError, KeyError) as error:
         raise ImportError(f"torch_normops in {package} has not been built. {_REBUILD}") from error
-    # Checked first, because a library for another release may load and then misbehave.
-    if _release(built_for) != _release(torch.__version__):
+    # Checked first, because a library for another torch may load and then misbehave.
+    if built_for != (in_use := identify(with_cuda=no_cuda is None)):
         raise ImportError(
-            f"torch_normops was built for torch {built_for}, "
-            f"but this is torch {torch.__version__}. {_REBUILD}"
+            f"torch_normops was built for torch {built_for}, but this is torch {in_use}. {_REBUILD}"
         )
     try:
         torch.ops.load_library(str(library))
@@ -38,10 +35,10 @@ def _load(package: Path) -> tuple[ModuleType, Path, str, str | None]:
     except (OSError, ImportError) as error:
         reason = error.__cause__ or error
         raise ImportError(f"torch_normops could not be loaded: {reason}. {_REBUILD}") from error
-    return binding, library, built_for, record["no_cuda"]
+    return binding, library, no_cuda
 
 
 # Each function of `direct` returns None unless the call is plain and eager: see csrc/python.
-direct, LIBRARY, BUILT_FOR_TORCH, NO_CUDA = _load(Path(__file__).parent)
+direct, LIBRARY, NO_CUDA = _load(Path(__file__).parent)
 HAS_CUDA = NO_CUDA is None
 ops = torch.ops.normops

@@ -10,7 +10,7 @@ import torch
 
 from torch_normops._check.workloads import Workload
 from torch_normops._fallback import strict
-from torch_normops._library import BUILT_FOR_TORCH, NO_CUDA, ops
+from torch_normops._library import NO_CUDA, ops
 
 _ROUNDS = 15
 _LONG_CALL = 5e-3  # seconds: beside this, waking threads and filling the cache cost little
@@ -42,7 +42,7 @@ def describe_build() -> str:
     if "cuda" in devices():
         cuda = f"{torch.version.cuda}, {torch.cuda.get_device_name()}"
     return (
-        f"torch            {torch.__version__} (built against {BUILT_FOR_TORCH})\n"
+        f"torch            {torch.__version__}\n"
         f"instruction set  {ops._cpu_instruction_set()}\n"
         f"threads          {torch.get_num_threads()}\n"
         f"CUDA             {cuda}"

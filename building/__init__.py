@@ -1,0 +1,1 @@
+"""What setup.py and `make wheel` are made of. It is not installed."""
