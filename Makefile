@@ -20,7 +20,8 @@ CXX_FILES := $(shell find benchmarks csrc tests -name '*.h' -o -name '*.cpp' -o 
 # glibc keeps freed memory, so that the benchmark compares kernels and not page faults.
 WARM_ALLOCATOR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
 
-.PHONY: run build clean lint tidy format bench bench-overhead bench-linear bench-models bench-backend gpu-check
+.PHONY: run build wheel clean lint tidy format figures
+.PHONY: bench bench-overhead bench-linear bench-models bench-backend gpu-check
 .PHONY: test test-slow test-models test-large test-long test-install test-sanitized test-planted
 .PHONY: test-platforms test-avx512 test-matrix test-emulated test-cuda-build
 
@@ -54,6 +55,7 @@ test-planted: build
 	$(PARALLEL_PYTEST) tests/planted $(ARGS)
 
 test-platforms: build
+	$(MAKE) -j$(CORES) -f tests/platforms/aarch64/Makefile
 	$(PARALLEL_PYTEST) tests/platforms $(ARGS)
 
 test-avx512: build
@@ -96,14 +98,21 @@ bench-linear: build
 bench-models: build $(VENV)/.models
 	$(PY) -m benchmarks.models $(ARGS)
 
+figures: build $(VENV)/.bench $(VENV)/.models
+	$(PY) -m benchmarks.figures $(ARGS)
+
 bench-backend: build $(VENV)/.bench
 	$(WARM_ALLOCATOR) $(PY) -m benchmarks.backend $(ARGS)
 
-# ninja prints each long command line, so the log is shown only if the build fails.
+# ninja prints each long command line, so the log is shown only if the build fails. Progress goes to
+# stderr.
 build: $(VENV)/.dev
 	@echo "Building (about four minutes on two cores the first time; the log is build/build.log)"
 	@mkdir -p build
-	@$(PY) setup.py build_ext --inplace > build/build.log 2>&1 || { cat build/build.log; exit 1; }
+	@$(PY) setup.py build_ext --inplace > build/build.log || { cat build/build.log; exit 1; }
+
+wheel: $(VENV)/.dev
+	$(PY) -m building.wheel $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.bench
 	ruff check .

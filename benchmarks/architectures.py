@@ -23,7 +23,7 @@ CLASSES_IN_CT = 118  # as in TotalSegmentator, with the background
 class Task:
     """Models are in eval mode throughout, so that dropout cannot tell two runs apart."""
 
-    description: str
+    title: str
     model: nn.Module
     inputs: tuple[Tensor, ...]
     call: Callable[..., Tensor]  # takes the model and the inputs
@@ -73,7 +73,7 @@ def vae(small: bool) -> Task:
         norm_num_groups=widths[0] // 4,
     )
     return Task(
-        f"Stable Diffusion's VAE, encoding and decoding {side}x{side}",
+        "Stable Diffusion VAE",
         model.eval(),
         (torch.randn(1, 3, side, side),),
         lambda model, image: model(image).sample,
@@ -92,7 +92,7 @@ def unet(small: bool) -> Task:
         cross_attention_dim=768,
     )
     return Task(
-        f"Stable Diffusion's UNet at width {widths[0]}, two {side}x{side} latents",
+        "Stable Diffusion UNet",
         model.eval(),
         (torch.randn(2, 4, side, side), torch.tensor([10, 700]), torch.randn(2, 77, 768)),
         lambda model, *inputs: model(*inputs).sample,
@@ -108,7 +108,7 @@ def segformer(small: bool) -> Task:
         return F.interpolate(logits, (side, side), mode="bilinear")[0].argmax(0)
 
     return Task(
-        f"SegFormer-B0, eager attention, {side}x{side} to a map of 150 classes",
+        "SegFormer-B0",
         transformers.SegformerForSemanticSegmentation(config).eval(),
         (torch.randn(1, 3, side, side),),
         lambda model, image: model(image).logits,
@@ -120,7 +120,7 @@ def segformer(small: bool) -> Task:
 def wav2vec2(small: bool) -> Task:
     seconds = 0.5 if small else 5
     return Task(
-        f"wav2vec2-base-960h, {seconds} s of sound",
+        "wav2vec2",
         transformers.Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h").eval(),
         (torch.randn(1, int(16000 * seconds)),),
         lambda model, sound: model(sound).logits,
@@ -142,7 +142,7 @@ def minilm(small: bool) -> Task:
         return F.normalize((states * mask.unsqueeze(-1)).sum(1))
 
     return Task(
-        f"all-MiniLM-L6-v2, eager attention, {count} texts of {length} tokens",
+        "MiniLM",
         transformers.AutoModel.from_pretrained(name, attn_implementation="eager").eval(),
         (tokens["input_ids"], tokens["attention_mask"]),
         embed,
@@ -162,7 +162,7 @@ def unet3d(small: bool) -> Task:
         filters=widths,
     )
     return Task(
-        f"MONAI's DynUNet at width {widths[0]}, {side}^3 to a map of {CLASSES_IN_CT} classes",
+        "3-D U-Net",
         model.eval(),
         (torch.randn(1, 1, side, side, side),),
         lambda model, volume: model(volume),
@@ -185,7 +185,7 @@ def dit(small: bool) -> Task:
         norm_elementwise_affine=False,
     )
     return Task(
-        f"A block of DiT-XL at width {width}, {tokens} tokens",
+        "DiT-XL block",
         block.eval(),
         (torch.randn(1, tokens, width), torch.tensor([500]), torch.tensor([7])),
         lambda model, x, time, label: model(x, timestep=time, class_labels=label),
@@ -196,7 +196,7 @@ def dit(small: bool) -> Task:
 def video_vae(small: bool) -> Task:
     width, side = (4, 2) if small else (96, 6)
     return Task(
-        f"Wan's video VAE at width {width}, decoding 5 frames of {8 * side}x{8 * side}",
+        "Wan video VAE",
         diffusers.AutoencoderKLWan(base_dim=width, num_res_blocks=1 if small else 2).eval(),
         (torch.randn(1, 16, 2, side, side),),
         lambda model, latent: model.decode(latent).sample,

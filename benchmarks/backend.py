@@ -18,6 +18,7 @@ from benchmarks.markdown import facts, table
 from torch_normops._backend import policy
 from torch_normops._check.measure import time_interleaved
 
+_SECONDS = 0.3
 _LATENT = (2, 320, 64, 64)
 CONTEXTS: dict[str, list[tuple[int, ...]]] = {
     "F.silu(F.group_norm(x + y, 32))": [_LATENT, (2, 320, 1, 1)],
@@ -65,12 +66,18 @@ def compare(expression: str, seconds: float) -> dict[str, str]:
     }
 
 
+def report(seconds: float = _SECONDS) -> str:
+    return table([compare(expression, seconds) for expression in CONTEXTS], text_columns=3)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.backend", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=0.3, help="time spent timing each row")
+    parser.add_argument(
+        "--seconds", type=float, default=_SECONDS, help="time spent timing each row"
+    )
     seconds = parser.parse_args().seconds
     print(facts(describe_setup("cpu")), end="\n\n")
-    print(table([compare(expression, seconds) for expression in CONTEXTS], text_columns=3))
+    print(report(seconds))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The chart for the README: our speed over eager's, by family."""
+"""The chart of a run: our speed over eager's, by family."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ from benchmarks import table
 from benchmarks.errors import InputError
 from benchmarks.results import FORMAT, PASSES, Run
 
-_COLORS = {"forward": "#1f5fa8", "training": "#8fbce6"}
+COLORS = {"forward": "#1f5fa8", "training": "#8fbce6"}
 _BAR = 0.38  # of the distance between families
 # Text stays text, which keeps the file small, and its ids repeat, which keeps diffs small.
-_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": FORMAT, "font.size": 10}
+STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": FORMAT, "font.size": 10}
 
 
 def check_target(path: Path) -> None:
@@ -33,7 +33,7 @@ def save(path: Path, runs: Sequence[Run]) -> None:
         found = ", ".join(f"{run.mode} ({run.setup['method']})" for run in runs) or "none"
         raise InputError(f"a chart needs the main table of one setup and method, but got: {found}")
     try:
-        with matplotlib.rc_context(_STYLE):
+        with matplotlib.rc_context(STYLE):
             _draw(runs[0]).savefig(path, metadata={"Creator": FORMAT, "Date": None})
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
@@ -60,7 +60,7 @@ def _draw(run: Run) -> Any:
             # Bars start from eager's speed, so that a loss points the other way.
             widths = [mean - 1 for mean in means.values()]
             bars = axes.barh(
-                list(means), widths, _BAR, left=1, color=_COLORS[name], label=PASSES[name]
+                list(means), widths, _BAR, left=1, color=COLORS[name], label=PASSES[name]
             )
             labels = [f"{mean:.1f}\N{MULTIPLICATION SIGN}" for mean in means.values()]
             axes.bar_label(bars, labels, padding=3)

@@ -32,7 +32,7 @@ def usual_dtype(device: str) -> str:
 
 @dataclass(frozen=True)
 class Job:
-    description: str
+    title: str
     model: Any
     prompts: Tensor
     new_tokens: int
@@ -48,7 +48,7 @@ class Job:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
         new_tokens, length = (2, 64) if small else (16, 512)
         return cls(
-            f"{title}, {new_tokens} new tokens for {_PROMPTS} prompts; LoRA on {length} tokens",
+            title,
             model.to(device).eval(),
             torch.randint(1, config.vocab_size, (_PROMPTS, _PROMPT_TOKENS), device=device),
             new_tokens,

@@ -54,7 +54,7 @@ def _measure(way: Way, operands: Sequence[Tensor], exact: Sequence[Tensor]) -> d
     }
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def report(arguments: Sequence[str] | None = None) -> str:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.linear", description=__doc__)
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--classes", type=int, default=262_144)
@@ -75,8 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for is_trained in (True, False)
         for name in options.ways
     ]
-    print(table(rows, text_columns=2))
+    return table(rows, text_columns=2)
 
 
 if __name__ == "__main__":
-    main()
+    print(report())

@@ -2,77 +2,97 @@
 
 import argparse
 import statistics
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from benchmarks import language
 from benchmarks.architectures import ARCHITECTURES, Task
 from benchmarks.environment import describe_provenance, describe_setup
-from benchmarks.markdown import facts, table
+from benchmarks.markdown import NOTHING, facts, table
 from benchmarks.memory import peak_memory
 from torch_normops._check.measure import devices, sample_interleaved
 
-Row = dict[str, str]
 JOBS = [*language.SHAPES, *ARCHITECTURES]
+BESIDE_GREEDY = "sampling, beside stock's greedy decoding"
+LEGEND = "Pairs are stock / switched. A speedup is the median of the rounds, with its quartiles."
 
 
-def speedup(stock: Sequence[float], switched: Sequence[float]) -> str:
-    """It is taken within each round, where both sides met the same disturbances."""
-    speedups = [before / after for before, after in zip(stock, switched, strict=True)]
-    low, median, high = statistics.quantiles(speedups, method="inclusive")
-    return f"{median:.2f} ({low:.2f} to {high:.2f})"
+@dataclass(frozen=True)
+class Comparison:
+    model: str
+    dtype: str
+    work: str
+    stock: Sequence[float]  # seconds, in each round
+    switched: Sequence[float]
+    peaks: Sequence[int] = ()  # bytes, of the same two
+
+    def speedup_quartiles(self) -> list[float]:
+        """A speedup is taken within each round, where both sides met the same disturbances."""
+        speedups = [before / after for before, after in zip(self.stock, self.switched, strict=True)]
+        return statistics.quantiles(speedups, method="inclusive")
+
+    def record(self) -> dict[str, str]:
+        times = (statistics.median(side) for side in (self.stock, self.switched))
+        return {
+            "Model": self.model,
+            "dtype": self.dtype,
+            "Work": self.work,
+            "ms": " / ".join(f"{seconds * 1e3:.0f}" for seconds in times),
+            "Speedup": "{1:.2f} ({0:.2f} to {2:.2f})".format(*self.speedup_quartiles()),
+            "Peak MB": " / ".join(f"{peak / 1e6:.0f}" for peak in self.peaks) or NOTHING,
+        }
 
 
-def time_columns(title: str, stock: Sequence[float], switched: Sequence[float]) -> Row:
-    times = (f"{statistics.median(side) * 1e3:.0f}" for side in (stock, switched))
-    return {f"{title}, ms": " / ".join(times), f"{title} speedup": speedup(stock, switched)}
+def render(comparisons: Sequence[Comparison]) -> str:
+    return f"{LEGEND}\n\n{table([each.record() for each in comparisons], text_columns=3)}"
 
 
-def compare_times(title: str, calls: Sequence[Callable[[], object]], rounds: int) -> Row:
-    return time_columns(title, *sample_interleaved(calls, 0, rounds))
+def compare_all(options: argparse.Namespace) -> Iterator[Comparison]:
+    for position, name in enumerate(options.names, 1):
+        print(f"Timing {name}, {position} of {len(options.names)}", file=sys.stderr)
+        torch.manual_seed(0)
+        yield from (_compare_language if name in language.SHAPES else _compare)(name, options)
 
 
-def compare_training(tasks: Sequence[Task | language.Job], options: argparse.Namespace) -> Row:
-    row = compare_times("Training", [task.backpropagate for task in tasks], options.rounds)
+def _compare_language(name: str, options: argparse.Namespace) -> Iterator[Comparison]:
+    dtype = options.dtype or language.usual_dtype(options.device)
+    stock = language.Job.build(name, options.small, getattr(torch, dtype), options.device)
+    switched = stock.switched()
+    calls = stock.sample, switched.sample, stock.decode_greedily
+    before, after, greedy = sample_interleaved(calls, 0, options.rounds)
+    yield Comparison(stock.title, dtype, "sampling", before, after)
+    yield Comparison(stock.title, dtype, BESIDE_GREEDY, greedy, after)
+    if not options.no_training:
+        tasks = stock.with_lora(), switched.with_lora()
+        yield Comparison(stock.title, dtype, "LoRA step", *_train(tasks, options))
+
+
+def _compare(name: str, options: argparse.Namespace) -> Iterator[Comparison]:
+    dtype = options.dtype or "float32"
+    stock = ARCHITECTURES[name](options.small).to(getattr(torch, dtype), options.device)
+    if options.compile:
+        torch.compiler.reset()
+        tasks = [stock.compiled("inductor"), stock.compiled("normops")]
+    else:
+        tasks = [stock, stock.switched()]
+    before, after = sample_interleaved([task.infer for task in tasks], 0, options.rounds)
+    yield Comparison(stock.title, dtype, "inference", before, after)
+    if not options.no_training:
+        yield Comparison(stock.title, dtype, "training", *_train(tasks, options))
+
+
+def _train(
+    tasks: Sequence[Task | language.Job], options: argparse.Namespace
+) -> tuple[list[float], list[float], list[int]]:
+    before, after = sample_interleaved([task.backpropagate for task in tasks], 0, options.rounds)
     peaks = []
     for task in tasks:
         task.model.zero_grad()
         peaks.append(peak_memory(task.backpropagate, options.device)[1])
-    return row | {"Peak memory, MB": " / ".join(f"{peak / 1e6:.0f}" for peak in peaks)}
-
-
-def compare_language(name: str, options: argparse.Namespace) -> Row:
-    torch.manual_seed(0)
-    dtype = options.dtype or language.usual_dtype(options.device)
-    stock = language.Job.build(name, options.small, getattr(torch, dtype), options.device)
-    print(f"{name}: {stock.description}", flush=True)
-    switched = stock.switched()
-    calls = stock.sample, switched.sample, stock.decode_greedily
-    before, after, greedy = sample_interleaved(calls, 0, options.rounds)
-    row = {"Model": name, "dtype": dtype} | time_columns("Sampling", before, after)
-    row["Stock's greedy, ms"] = f"{statistics.median(greedy) * 1e3:.0f}"
-    row["Speedup over greedy"] = speedup(greedy, after)
-    if not options.no_training:
-        row |= compare_training([stock.with_lora(), switched.with_lora()], options)
-    return row
-
-
-def compare(name: str, options: argparse.Namespace) -> Row:
-    torch.manual_seed(0)
-    dtype = options.dtype or "float32"
-    stock = ARCHITECTURES[name](options.small).to(getattr(torch, dtype), options.device)
-    print(f"{name}: {stock.description}", flush=True)
-    if options.compile:
-        torch.compiler.reset()
-        way, tasks = "backend", [stock.compiled("inductor"), stock.compiled("normops")]
-    else:
-        way, tasks = stock.way, [stock, stock.switched()]
-    row = {"Model": name, "dtype": dtype, "Way": way}
-    row |= compare_times("Inference", [task.infer for task in tasks], options.rounds)
-    if not options.no_training:
-        row |= compare_training(tasks, options)
-    return row
+    return before, after, peaks
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -105,12 +125,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parse_arguments(arguments)
     setup = describe_setup(options.device) | describe_provenance()
     print(facts(setup), end="\n\n")
-    languages = [compare_language(n, options) for n in options.names if n in language.SHAPES]
-    others = [compare(name, options) for name in options.names if name in ARCHITECTURES]
-    print("\nPairs are stock / switched. A speedup is the median, with its quartiles.")
-    for rows, text_columns in ((languages, 2), (others, 3)):
-        if rows:
-            print(f"\n{table(rows, text_columns=text_columns)}")
+    comparisons: list[Comparison] = []
+    try:
+        comparisons.extend(compare_all(options))
+    finally:  # what was measured before an interruption is still worth seeing
+        print(render(comparisons))
 
 
 if __name__ == "__main__":

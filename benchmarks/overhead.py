@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_normops
+from benchmarks.markdown import table
 from torch_normops import functional
 
 # Each is timed as written, so that no wrapper is timed along with it.
@@ -50,6 +51,7 @@ CALLS = [
     "std(x, dim=1)",
 ]
 CALLS_PER_ROUND = 500
+_ROUNDS = 41
 # What PyTorch has no function for.
 _COMPOSED: dict[str, Callable[..., object]] = {
     "add_layer_norm": lambda x, residual, *rest: F.layer_norm(x + residual, *rest),
@@ -88,20 +90,28 @@ def microseconds(call: str, requires_grad: bool, rounds: int) -> tuple[float, fl
     )
 
 
+def report(rounds: int = _ROUNDS) -> str:
+    records = []
+    for call in CALLS:
+        with torch_normops.strict():
+            stock, ours, extra = microseconds(call, False, rounds)
+            *_, extra_if_recorded = microseconds(call, True, rounds)
+        records.append(
+            {"Call": f"`{call}`", "PyTorch, us": f"{stock:.1f}", "Ours": f"{ours:.1f}"}
+            | {"Difference": f"{extra:+.1f}", "With `requires_grad`": f"{extra_if_recorded:+.1f}"}
+        )
+    return table(records)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=41, help=f"of {CALLS_PER_ROUND} calls each")
+    parser.add_argument(
+        "--rounds", type=int, default=_ROUNDS, help=f"of {CALLS_PER_ROUND} calls each"
+    )
     rounds = parser.parse_args().rounds
     if rounds < 1:
         parser.error(f"--rounds must be at least 1, but got {rounds}")
-    columns = f"{'PyTorch':>9}{'ours':>7}{'extra':>7}"
-    print(f"{'microseconds':36}{'no gradient':>23}{'requires_grad':>23}\n{'':36}{columns * 2}")
-    with torch_normops.strict():
-        for call in CALLS:
-            cells = (microseconds(call, requires_grad, rounds) for requires_grad in (False, True))
-            print(
-                f"{call:36}" + "".join(" {:8.2f} {:6.2f} {:+6.2f}".format(*cell) for cell in cells)
-            )
+    print(report(rounds))
 
 
 if __name__ == "__main__":

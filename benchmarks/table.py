@@ -50,6 +50,27 @@ def family_table(rows: Sequence[Row], title: str = "By family") -> str:
     )
 
 
+def summary(rows: Sequence[Row]) -> str:
+    """One table for the manual: each family's means, and then its workloads."""
+    dtypes, records = headline_dtypes(rows), []
+    for name, members in by_family(rows).items():
+        means = _family(name, members, dtypes)
+        records.append(
+            {"Workload": f"**{name}**", "Shape": ""}
+            | {title: f"**{means[title]}**" for title in ("Forward", "Training")}
+        )
+        workloads = markdown.grouped(members, lambda case: case.workload).values()
+        records += [_workload(workload, dtypes) for workload in workloads]
+    titles = dict.fromkeys((title for record in records for title in record), "")
+    return markdown.table([titles | record for record in records], text_columns=2)
+
+
+def headline(rows: Sequence[Row]) -> str:
+    dtypes, titles = headline_dtypes(rows), ("Family", "Forward", "Training")
+    families = (_family(name, members, dtypes) for name, members in by_family(rows).items())
+    return markdown.table([{title: family[title] for title in titles} for family in families])
+
+
 def _workload_table(rows: Sequence[Row]) -> str:
     dtypes = list(dict.fromkeys(row.case.dtype for row in rows))
     workloads = markdown.grouped(rows, lambda case: case.workload).values()

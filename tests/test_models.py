@@ -305,8 +305,8 @@ def test_the_benchmark_prints_a_row_for_each_model(capsys):
     models.main([*names, "--small", "--rounds", "2"])
     rows = [line.split("|") for line in capsys.readouterr().out.splitlines() if "|" in line]
     peaks = {row[1].strip(): row[-2] for row in rows if " / " in row[-2]}
-    assert list(peaks) == names
-    for name in ("gemma", "vae"):
+    assert len(peaks) == len(names)
+    for name in ("Gemma-3-270M", "Stable Diffusion VAE"):
         stock, switched = map(float, peaks[name].split("/"))
         assert 0 < switched <= stock
     with pytest.raises(SystemExit):
