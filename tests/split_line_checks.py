@@ -22,6 +22,7 @@ from support import DTYPES, channels_last, ops, threads
 from torch.distributed.tensor import Replicate, Shard
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 
 def only_numbers_for_each_line_cross(mesh):
@@ -182,3 +183,16 @@ def compiled_split_lines(mesh):
         results = with_gradients(compiled, *on_mesh(mesh, [Shard(2)], *tensors))
         assert_close(whole(results), with_gradients(call, *tensors))
         assert results[0].placements == (placement,)
+
+
+def split_lines_through_inductor(mesh):
+    """The last rank's shard is smaller than the others', and so its graph differs."""
+
+    def call(x, weight, bias):
+        y = checkpoint(ops.group_norm, x, 12, weight, bias, use_reentrant=False)[0]
+        return ops.log_softmax(ops.rms_norm(y, [2]), [2])
+
+    tensors = operands()
+    compiled = torch.compile(call, fullgraph=True)
+    results = with_gradients(compiled, *on_mesh(mesh, [Shard(2)], *tensors))
+    assert_close(whole(results), with_gradients(call, *tensors))

@@ -29,6 +29,7 @@ CASES = {
     "bits_of_split_lines": [(2,)],
     "second_derivatives_of_split_lines": [(2,)],
     "compiled_split_lines": [(3,)],
+    "split_lines_through_inductor": [(3,)],
     "accuracy_of_split_classes": [(3,)],
     "losses_of_split_classes": [(3,), (2, 2)],
     "losses_in_loss_parallel": [(2,)],

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_collectives = torch.ops._c10d_functional
+from torch_normops._dtensor.split.all_gather import all_gather
 
 
 class Ranks(NamedTuple):
@@ -21,8 +21,7 @@ class Ranks(NamedTuple):
             return ()
         by_rank = torch.stack(numbers)[None].contiguous()
         for group, size in zip(self.groups, self.sizes, strict=True):
-            pending = _collectives.all_gather_into_tensor(by_rank, size, group)
-            by_rank = _collectives.wait_tensor(pending)
+            by_rank = all_gather(by_rank, size, group)
         return by_rank.movedim(0, -1).contiguous().unbind()
 
     def added(self, *numbers: Tensor | None) -> list[Any]:
