@@ -8,6 +8,7 @@ import sys
 import warnings
 from functools import partial
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -75,12 +76,24 @@ def test_a_residual_may_be_added_in_place_where_stock_keeps_a_copy(is_leaf):
     assert_same(results(norm, X, block), results(stock, X, block), tolerance=2**-6)
 
 
-def test_an_array_that_shares_the_input_goes_on_sharing_it():
+@pytest.mark.parametrize("share", [torch.Tensor.numpy, numpy.from_dlpack], ids=["numpy", "DLPack"])
+@pytest.mark.parametrize("is_view", [False, True])
+def test_an_array_that_shares_the_input_goes_on_sharing_it(share, is_view):
     norm, _ = with_stock(PromotingRMSNorm(6))
     hidden = X.clone().requires_grad_() * 1
-    array = hidden.detach().numpy()
+    hidden = hidden[:] if is_view else hidden
+    array = share(hidden.detach())
     hidden += norm(hidden)
     assert array.ctypes.data == hidden.data_ptr()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_an_input_that_nothing_shares_is_not_copied(bias):
+    norm, _ = with_stock(PromotingRMSNorm(6))
+    hidden = nn.Linear(6, 6, bias=bias)(X)
+    output = norm(hidden)
+    assert torch._C._is_cow_tensor(hidden)
+    assert output.requires_grad
 
 
 @pytest.mark.fallback

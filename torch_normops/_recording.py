@@ -1,7 +1,11 @@
 """What autograd records of a call, and so keeps for the backward pass."""
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor
+
+from torch_normops._library import direct
 
 
 def is_recorded(*tensors: object) -> bool:
@@ -11,10 +15,22 @@ def is_recorded(*tensors: object) -> bool:
 def snapshot(input: Tensor, *parameters: Tensor | None) -> Tensor:
     """For an input that our backward pass needs, where stock's keeps only a copy or a result.
 
-    The model may go on changing it in place, as in ``x += attention(norm(x))``. Copy-on-write would
-    move it to other memory then, and leave a NumPy array that shares it dangling.
+    The model may go on changing it in place, as in ``x += attention(norm(x))``.
     """
     # A trace must be the same with gradients and without.
     if not is_recorded(input, *parameters) or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return input
+    if not torch.compiler.is_compiling() and direct.is_plain(input) and _may_move(input):
+        with suppress(RuntimeError):  # memory that PyTorch's allocator does not own
+            return torch._lazy_clone(input)  # copies only when one of the two is written to
     return input.clone()  # which Inductor leaves out
+
+
+def _may_move(tensor: Tensor) -> bool:
+    """Copy-on-write moves a tensor that is written to. An array that shares it would dangle.
+
+    A leaf can be shared as it is. Any other must be detached first, which the storage counts.
+    """
+    storage = tensor.untyped_storage()
+    own_users = 2 if tensor._base is None else 3  # it, its base, and that variable
+    return not tensor.is_leaf and torch._C._storage_Use_Count(storage._cdata) == own_users
