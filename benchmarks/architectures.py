@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 from diffusers.models.attention import BasicTransformerBlock
-from monai.networks.nets import DynUNet
 from torch import Tensor, nn
 
 import torch_normops
@@ -151,6 +150,8 @@ def minilm(small: bool) -> Task:
 
 
 def unet3d(small: bool) -> Task:
+    from monai.networks.nets import DynUNet  # here, since MONAI 1.6 fails to import on torch 2.16
+
     widths, side = ((4, 8, 16), 8) if small else ((32, 64, 128, 256), 64)
     model = DynUNet(
         spatial_dims=3,

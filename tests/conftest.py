@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 import torch
+import torchscript
 from support import DTYPES, HAS_GPU, ops
 
 import torch_normops
@@ -54,6 +55,11 @@ def device(request):
 @pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
 def dtype(request):
     return request.param
+
+
+def pytest_collection_finish(session):
+    if any(item.get_closest_marker("models") for item in session.items):
+        torchscript.restore_decorators()
 
 
 def pytest_collection_modifyitems(items):

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_normops import patch, unpatch
+from torch_normops._patch.layers import CUDA_KEEPS_CHANNELS_LAST
 
 pytestmark = pytest.mark.models
 CPU = torch.device("cpu")
@@ -192,7 +193,9 @@ def test_a_block_stays_channels_last_where_only_a_convolution_can_tell(options, 
     x, temb = channels_last(torch.empty(1, 8, 4, 4, device="meta")), torch.empty(1, 512)
     with ChannelsLastConvolutions(), KernelInputs() as inputs:
         block(x, temb.to("meta"))
-    assert [not is_contiguous for is_contiguous in inputs.are_contiguous] == stays
+    assert [not is_contiguous for is_contiguous in inputs.are_contiguous] == (
+        [True, True] if CUDA_KEEPS_CHANNELS_LAST else stays
+    )
 
 
 def segmenter(name, **options):

@@ -1,4 +1,4 @@
-"""Where our kernels beat Inductor's code. The measurements are in docs/performance.md.
+"""Where our kernels beat Inductor's code. The measurements are in docs/models.md.
 
 Each of ours wins on its own. But Inductor fuses an op with its neighbours, and the pass over memory
 that this saves can be worth more.

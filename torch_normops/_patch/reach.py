@@ -155,7 +155,7 @@ def _has_side_effects(code: CodeType) -> bool:
 
 
 def _branches_on_the_call(code: CodeType) -> bool:
-    """Whether a condition or a step takes in more than constants and the module's own attributes."""
+    """Whether a condition or a step takes in more than constants and attributes of ``self``."""
     is_settled = True
     for step in dis.get_instructions(code):
         is_branch = "JUMP" in step.opname and "_IF_" in step.opname

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_normops._constants import constant_when_compiled
 from torch_normops._dims import integer
 from torch_normops._fill import is_dtensor
-from torch_normops._constants import constant_when_compiled
 from torch_normops._layout import surely
 from torch_normops._logits import Loss
 from torch_normops._recording import is_recorded
