@@ -44,10 +44,12 @@ def require_compiler() -> Literal["gcc", "clang"]:
 def _predefined_macros(compiler: str) -> dict[str, str]:
     command = [*shlex.split(compiler), "-dM", "-E", "-x", "c++", os.devnull]
     try:
-        printed = subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
+        asked = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:
         sys.exit(f"torch_normops needs GCC or Clang, but cannot run {compiler!r}: {error.strerror}")
-    return dict(re.findall(r"^#define (\w+) (.*)$", printed, re.MULTILINE))
+    if asked.returncode:
+        sys.exit(f"{_NO_MSVC}, but {shlex.join(command)} failed:\n{asked.stderr}")
+    return dict(re.findall(r"^#define (\w+) (.*)$", asked.stdout, re.MULTILINE))
 
 
 def why_no_cuda(torch_version: str, torch_cuda: str | None) -> str | None:

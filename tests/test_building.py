@@ -88,9 +88,12 @@ def test_an_unsuitable_compiler_is_refused(macros, complaint, compiler):
         toolchain.require_compiler()
 
 
-def test_windows_and_a_missing_compiler_are_refused(monkeypatch):
+def test_windows_and_a_missing_or_broken_compiler_are_refused(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(SystemExit, match="cannot run 'no-such-compiler'"):
+        toolchain.require_compiler()
+    monkeypatch.setenv("CXX", "sh -c 'echo no cc1plus >&2; exit 1'")
+    with pytest.raises(SystemExit, match="failed:\nno cc1plus"):
         toolchain.require_compiler()
     monkeypatch.setattr(sys, "platform", "win32")
     with pytest.raises(SystemExit, match="MSVC"):
@@ -136,10 +139,11 @@ def test_progress_counts_objects_until_all_are_there(tmp_path, monkeypatch, caps
     ("owner", "fact", "value"),
     [
         (torch, "__version__", "2.0.1+cpu"),
+        (torch, "__version__", torch.__version__.partition("+")[0] + "+eb65b36.nv26.02"),
         (torch.version, "git_version", "0123456789abcdef"),
         (torch, "compiled_with_cxx11_abi", lambda: False),
     ],
-    ids=["release", "commit", "ABI"],
+    ids=["release", "vendor", "commit", "ABI"],
 )
 def test_a_build_for_another_torch_is_not_loaded(owner, fact, value, monkeypatch):
     monkeypatch.setattr(owner, fact, value)

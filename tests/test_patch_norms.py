@@ -8,7 +8,6 @@ import sys
 import warnings
 from functools import partial
 
-import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,26 +75,6 @@ def test_a_residual_may_be_added_in_place_where_stock_keeps_a_copy(is_leaf):
     assert_same(results(norm, X, block), results(stock, X, block), tolerance=2**-6)
 
 
-@pytest.mark.parametrize("share", [torch.Tensor.numpy, numpy.from_dlpack], ids=["numpy", "DLPack"])
-@pytest.mark.parametrize("is_view", [False, True])
-def test_an_array_that_shares_the_input_goes_on_sharing_it(share, is_view):
-    norm, _ = with_stock(PromotingRMSNorm(6))
-    hidden = X.clone().requires_grad_() * 1
-    hidden = hidden[:] if is_view else hidden
-    array = share(hidden.detach())
-    hidden += norm(hidden)
-    assert array.ctypes.data == hidden.data_ptr()
-
-
-@pytest.mark.parametrize("bias", [False, True])
-def test_an_input_that_nothing_shares_is_not_copied(bias):
-    norm, _ = with_stock(PromotingRMSNorm(6))
-    hidden = nn.Linear(6, 6, bias=bias)(X)
-    output = norm(hidden)
-    assert torch._C._is_cow_tensor(hidden)
-    assert output.requires_grad
-
-
 @pytest.mark.fallback
 def test_instance_norm_without_eps_gives_zeros_for_a_constant_channel():
     norm, stock = with_stock(nn.InstanceNorm1d(2, eps=0.0))
@@ -140,7 +119,12 @@ def test_mixed_dtypes_and_autocast_give_stocks_dtype(make):
             assert_same([norm.to(held)(X.to(given))], [expected], 0.03)
 
 
-@pytest.mark.parametrize("make", [nn.LayerNorm, nn.RMSNorm, *RECOGNIZED])
+class FunctionalRMSNorm(PlainRMSNorm):
+    def forward(self, x):
+        return F.rms_norm(x, self.weight.shape, self.weight, 1e-6)
+
+
+@pytest.mark.parametrize("make", [nn.LayerNorm, nn.RMSNorm, FunctionalRMSNorm, *RECOGNIZED])
 @pytest.mark.filterwarnings("ignore")
 def test_autocast_on_cuda_gives_stocks_dtype(make, monkeypatch):
     x = channels_last(X) if make is ChannelNorm else X  # copying a fake tensor needs CUDA

@@ -20,10 +20,20 @@ def snapshot(input: Tensor, *parameters: Tensor | None) -> Tensor:
     # A trace must be the same with gradients and without.
     if not is_recorded(input, *parameters) or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return input
-    if not torch.compiler.is_compiling() and direct.is_plain(input) and _may_move(input):
-        with suppress(RuntimeError):  # memory that PyTorch's allocator does not own
-            return torch._lazy_clone(input)  # copies only when one of the two is written to
     return input.clone()  # which Inductor leaves out
+
+
+def lazy_snapshot(logits: Tensor) -> Tensor:
+    """Copies only when one of the two is written to.
+
+    Not for a model's activations: offloading resizes their storage, which PyTorch's copy-on-write
+    does not survive. Nor for a GPU's memory, which a CUDA graph may own.
+    """
+    is_eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+    if is_eager and is_recorded(logits) and direct.is_plain(logits) and _may_move(logits):
+        with suppress(RuntimeError):  # memory that PyTorch's allocator does not own
+            return torch._lazy_clone(logits)
+    return snapshot(logits)
 
 
 def _may_move(tensor: Tensor) -> bool:
@@ -33,4 +43,5 @@ def _may_move(tensor: Tensor) -> bool:
     """
     storage = tensor.untyped_storage()
     own_users = 2 if tensor._base is None else 3  # it, its base, and that variable
-    return not tensor.is_leaf and torch._C._storage_Use_Count(storage._cdata) == own_users
+    is_shared = tensor.is_leaf or torch._C._storage_Use_Count(storage._cdata) > own_users
+    return tensor.is_cpu and not is_shared

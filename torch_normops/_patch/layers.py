@@ -15,6 +15,7 @@ from torch_normops._journal import Journal
 from torch_normops._layout import is_channels_last, surely
 from torch_normops._patch import observers
 from torch_normops._patch.traits import Traits
+from torch_normops._torch_build import RELEASE
 from torch_normops._wrappers import is_wrapped
 
 
@@ -25,7 +26,7 @@ class Activation(NamedTuple):
 
 NO_ACTIVATION = Activation("none")
 # Whether PyTorch's GroupNorm does so, as it always has on the CPU.
-CUDA_KEEPS_CHANNELS_LAST = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 15)
+CUDA_KEEPS_CHANNELS_LAST = RELEASE >= (2, 15)
 
 
 @dataclass(frozen=True)

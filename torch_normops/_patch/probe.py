@@ -21,6 +21,7 @@ from torch_normops._patch.layers import Norm, why_wrapped
 from torch_normops._patch.reach import Reach
 from torch_normops._patch.stand_in import Arithmetic, StandIn, Unsuitable
 from torch_normops._patch.traits import Settings, Shapes, Traits
+from torch_normops._torch_build import RELEASE
 
 _FUNCTIONS = ("layer_norm", "rms_norm", "normalize")
 _RANKS = range(1, 6)
@@ -32,8 +33,9 @@ _SCALES = (1.0, 1e-3, 1e-6, 1e-9, 1e-12, 1e8)
 _TOLERANCE = 1e-5  # of the largest result, in float32
 # What autocast runs in float32 on CUDA, of the functions that a norm is made of.
 _WIDENED_ON_CUDA = {
-    *("layer_norm", "rms_norm", "normalize", "norm", "linalg_norm", "linalg_vector_norm", "sum"),
+    *("layer_norm", "normalize", "norm", "linalg_norm", "linalg_vector_norm", "sum"),
     *("pow", "__pow__", "square", "rsqrt", "reciprocal", "__rdiv__", "__rtruediv__"),
+    *(("rms_norm",) if RELEASE >= (2, 12) else ()),
 }
 
 

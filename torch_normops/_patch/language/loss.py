@@ -15,7 +15,7 @@ from torch_normops._patch import observers
 from torch_normops._patch.language import library
 from torch_normops._patch.language.deferred import DeferredLogits
 from torch_normops._patch.switch import Switch
-from torch_normops._recording import snapshot
+from torch_normops._recording import lazy_snapshot
 
 ATTRIBUTE = "_loss_function"  # where the model's `loss_function` property looks first
 
@@ -88,7 +88,9 @@ def _runs_ours(model: Module, switch: Switch, logits: Any) -> bool:
 
 def _cross_entropy(logits: Any, target: Tensor, vocab_size: int, **options: Any) -> Tensor:
     if not isinstance(logits, DeferredLogits):
-        return functional.cross_entropy(snapshot(logits).reshape(-1, vocab_size), target, **options)
+        return functional.cross_entropy(
+            lazy_snapshot(logits).reshape(-1, vocab_size), target, **options
+        )
     temperature, softcap = logits.scaling()
     return functional.linear_cross_entropy(
         logits.hidden.reshape(-1, logits.hidden.size(-1)),
