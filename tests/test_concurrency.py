@@ -1,5 +1,6 @@
 """Python threads and forked workers. test_determinism.py has PyTorch's own threads."""
 
+import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -97,6 +98,12 @@ def test_a_call_that_keeps_the_gil_would_be_noticed():
 
 @pytest.mark.slow
 def test_workers_forked_after_the_thread_pool_has_run():
+    """In a new process: once a test has started autograd's own threads, it refuses a child."""
+    script = "import test_concurrency; test_concurrency.check_forked_workers()"
+    run(sys.executable, "-c", script, PYTHONPATH=os.pathsep.join(sys.path))
+
+
+def check_forked_workers():
     seeds = range(8)
     with threads(2):
         expected = [every_result(seed) for seed in seeds]
