@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch._C._dynamo import eval_frame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,3 +20,8 @@ def never_compiled_alone(function: Function) -> Function:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+@constant_when_compiled  # the Dynamo of torch 2.11 would always say yes
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()

@@ -8,6 +8,7 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from torch_normops._constants import is_exporting
 from torch_normops._ops import OPERATORS
 
 NATIVE_FORMS = {name: operator.onnx for name, operator in OPERATORS.items() if operator.onnx}
@@ -15,7 +16,7 @@ NATIVE_FORMS = {name: operator.onnx for name, operator in OPERATORS.items() if o
 
 def is_exporting_to_onnx() -> bool:
     """Asks in an order that spares other programs the import of ``torch.onnx``."""
-    is_traced = torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    is_traced = is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     return is_traced and torch.onnx.is_in_onnx_export()
 
 

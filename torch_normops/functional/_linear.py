@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_normops._constants import constant_when_compiled
+from torch_normops._constants import is_exporting
 from torch_normops._fallback import falls_back, goes_first
 from torch_normops._library import ops
 from torch_normops._linear.autograd import LinearLogProbs, LinearLoss, refuse_tangents
@@ -139,17 +139,12 @@ def _has_kernel(function: str, tensors: tuple[Any, ...]) -> bool:
     return True
 
 
-@constant_when_compiled  # the Dynamo of torch 2.11 would always say yes
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
-
-
 def _can_take_gradients_early(tensors: tuple[Any, ...]) -> bool:
     """A transform hides which tensors are trained, and these tracers lose an autograd function."""
     return (
         is_recorded(*tensors)
         and not torch._C._are_functorch_transforms_active()
-        and not (_is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+        and not (is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
     )
 
 

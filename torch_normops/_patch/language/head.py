@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torch_normops._constants import is_exporting
 from torch_normops._fallback import KERNEL_DEVICES, note_fallback
 from torch_normops._patch import blocks, dataflow, observers
 from torch_normops._patch.language import library, loss
@@ -35,7 +36,7 @@ def obstacle(head: Any) -> str | None:
     if observers.is_watched(head) or observers.are_all_modules_watched():
         return "a head with hooks"
     weight = head._parameters.get("weight")
-    is_plain = torch.compiler.is_exporting() or type(weight) in (Tensor, nn.Parameter)
+    is_plain = is_exporting() or type(weight) in (Tensor, nn.Parameter)
     if not is_plain or F.linear is not torch._C._nn.linear:
         return "a head whose weight is sharded, quantized or computed"
     if weight.device.type not in KERNEL_DEVICES:
