@@ -1,6 +1,6 @@
 // Autocast as PyTorch has it. On CUDA, the norms and the softmaxes give float32. InstanceNorm, the
 // extrema, and every op on the CPU, are left alone.
-#include <torch/version.h>
+#include <torch/headeronly/version.h>
 
 #include "ops/group_norm.h"
 #include "ops/l2_normalize.h"

@@ -7,7 +7,7 @@
 #pragma once
 
 #include <ATen/WrapDimUtils.h>
-#include <torch/version.h>
+#include <torch/headeronly/version.h>
 
 #include <cmath>
 
