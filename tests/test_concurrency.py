@@ -175,6 +175,7 @@ def run_every_walk_on_a_small_stack():
     threading.stack_size(96 << 10)  # musl gives a thread 128 KB, and the caller needs some
     with ThreadPoolExecutor(1) as pool:
         pool.submit(run_every_walk).result()
+    os._exit(0)  # torch 2.12 can abort at exit after any backward pass in another thread
 
 
 def test_a_thread_with_a_small_stack():
