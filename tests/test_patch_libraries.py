@@ -186,9 +186,9 @@ class ChannelsLastConvolutions(TorchDispatchMode):
 )
 def test_a_block_stays_channels_last_where_only_a_convolution_can_tell(options, stays):
     """Meta tensors get CUDA's layouts from GroupNorm, but not from a convolution."""
-    import diffusers
+    from diffusers.models.resnet import ResnetBlock2D
 
-    block = diffusers.models.resnet.ResnetBlock2D(in_channels=8, groups=2, **options)
+    block = ResnetBlock2D(in_channels=8, groups=2, **options)
     patch(block.to("meta", memory_format=torch.channels_last))
     x, temb = channels_last(torch.empty(1, 8, 4, 4, device="meta")), torch.empty(1, 512)
     with ChannelsLastConvolutions(), KernelInputs() as inputs:
