@@ -7,7 +7,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from benchmarks.chart import COLORS, STYLE
-from benchmarks.models import BESIDE_GREEDY, Comparison
+from benchmarks.models import Comparison
 
 _PANELS = {
     "Inference or sampling": (("inference", "sampling"), COLORS["forward"]),
@@ -17,12 +17,11 @@ _TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def save(path: Path, comparisons: Sequence[Comparison], caption: str) -> None:
-    shown = [each for each in comparisons if each.work != BESIDE_GREEDY]
     with matplotlib.rc_context(STYLE):
         figure = Figure((7.5, 3.1), layout="constrained")
         panels = figure.subplots(ncols=len(_PANELS), sharex=True, sharey=True)
         for axes, (title, (works, color)) in zip(panels, _PANELS.items(), strict=True):
-            speedups = {c.model: c.speedup_quartiles()[1] for c in shown if c.work in works}
+            speedups = {c.model: c.speedup_quartiles()[1] for c in comparisons if c.work in works}
             # Bars start from stock's speed, so that a loss points the other way.
             axes.barh(list(speedups), [s - 1 for s in speedups.values()], left=1, color=color)
             for model, speedup in speedups.items():

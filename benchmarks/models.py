@@ -16,7 +16,6 @@ from benchmarks.memory import peak_memory
 from torch_normops._check.measure import devices, sample_interleaved
 
 JOBS = [*language.SHAPES, *ARCHITECTURES]
-BESIDE_GREEDY = "sampling, beside stock's greedy decoding"
 LEGEND = "Pairs are stock / switched. A speedup is the median of the rounds, with its quartiles."
 
 
@@ -64,7 +63,7 @@ def _compare_language(name: str, options: argparse.Namespace) -> Iterator[Compar
     calls = stock.sample, switched.sample, stock.decode_greedily
     before, after, greedy = sample_interleaved(calls, 0, options.rounds)
     yield Comparison(stock.title, dtype, "sampling", before, after)
-    yield Comparison(stock.title, dtype, BESIDE_GREEDY, greedy, after)
+    yield Comparison(stock.title, dtype, "sampling, beside stock's greedy decoding", greedy, after)
     if not options.no_training:
         tasks = stock.with_lora(), switched.with_lora()
         yield Comparison(stock.title, dtype, "LoRA step", *_train(tasks, options))
