@@ -75,7 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"unknown {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
     command = ["-m", "benchmarks.figures"]
     if len(names) > 1:  # a process has one allocator
-        sys.exit(max(subprocess.call([sys.executable, *command, name]) for name in names))
+        statuses = [subprocess.call([sys.executable, *command, name]) for name in names]
+        sys.exit(any(statuses))
     allocator, measure = BENCHMARKS[names[0]]
     environment.enter(allocator, None, [*command, *names])
     for name, text in measure().items():
