@@ -10,7 +10,7 @@ void write_activated(const Compute<T>* z, const void* /*grad*/, void* to, int64_
   const T* fetched = storing == Storing::Streamed ? reinterpret_cast<const T*>(z) : result;
   const auto fetch = [&](int64_t next, int64_t elements) NORMOPS_BODY {
     prefetch<Cache::L1>(upcoming.data, next * upcoming.element_bytes, elements * sizeof(T));
-    prefetch<Cache::L2>(fetched, next + kNearElements, elements);
+    prefetch<Cache::L2>(fetched, next + kNearElements<T>, elements);
   };
   write_run</*kInAnyOrder=*/false>(
       Inputs<Compute<T>, Absent>{z, nullptr}, result, count, storing, fetch,
@@ -25,8 +25,8 @@ void write_gradient(const Compute<T>* z, const void* grad, void* to, int64_t cou
   auto* result = static_cast<Compute<T>*>(to);
   const auto fetch = [&](int64_t next, int64_t elements) NORMOPS_BODY {
     prefetch<Cache::L1>(upcoming.data, next * upcoming.element_bytes, elements * sizeof(T));
-    prefetch<Cache::L1>(in.grad, next + kNearElements, elements);
-    prefetch<Cache::L2>(result, next + kNearElements, elements);
+    prefetch<Cache::L1>(in.grad, next + kNearElements<T>, elements);
+    prefetch<Cache::L2>(result, next + kNearElements<T>, elements);
   };
   write_run</*kInAnyOrder=*/false>(
       in, result, count, storing, fetch,

@@ -10,8 +10,8 @@ void add_run(void* to, const void* a, const void* b, int64_t count, DType dtype)
     const Inputs<T, T> in{static_cast<const T*>(a), static_cast<const T*>(b)};
     T* sum = static_cast<T*>(to);
     const auto fetch = [in, sum](int64_t next, int64_t elements) NORMOPS_BODY {
-      in.template fetch<Cache::L2>(next + kNearElements, next + kNearElements, elements);
-      prefetch<Cache::L2>(sum, next + kNearElements, elements);
+      in.template fetch<Cache::L2>(next + kNearElements<T>, next + kNearElements<T>, elements);
+      prefetch<Cache::L2>(sum, next + kNearElements<T>, elements);
     };
     write_run</*kInAnyOrder=*/true>(in, sum, count, Storing::Plain, fetch,
                                     [](Element<VectorFor<T>> both, Place /*place*/)

@@ -57,7 +57,7 @@ class Sieve {
     for (int64_t first = 0; first < row.count; first += segment_length_, room += kLanes) {
       KeyVector<S> highest = KeyVector<S>{} + Keys<S>::kNone;
       for_each_vector(row, segment_at(first), [&](KeyVector<S> keys, int64_t i) NORMOPS_BODY {
-        prefetch<Cache::L1>(row.data, i + kNearElements);
+        prefetch<Cache::L1>(row.data, i + kNearElements<T>);
         highest = kHigher(highest, keys);
       });
       store_vector(room, highest);

@@ -35,7 +35,7 @@ void gather(const Transposition job) {
     auto* to = static_cast<Compute<T>*>(job.copy) + first;
     for (int64_t step = 0; step < length; step += kBlockColumns<T>) {
       // A transposition visits memory out of order, and the hardware prefetcher does not follow.
-      prefetch<Cache::L1>(batch, kNearElements + step * kWidth<V>, kBlockColumns<T> * kWidth<V>);
+      prefetch<Cache::L1>(batch, kNearElements<T> + step * kWidth<V>, kBlockColumns<T> * kWidth<V>);
       V block[kBlockColumns<T>];
       load_transposed(block, batch + step, stride);
       unrolled<kBlockColumns<T>>([&](int i) NORMOPS_BODY {
@@ -65,7 +65,7 @@ void scatter(const Transposition job) {
       unrolled<kWidth<V>>([&](int i) NORMOPS_BODY {
         square[i] = load(from + std::min(step + i, length - 1) * pitch);
       });
-      prefetch<Cache::L2>(target, kNearElements + step * kWidth<V>, kWidth<V> * kWidth<V>);
+      prefetch<Cache::L2>(target, kNearElements<T> + step * kWidth<V>, kWidth<V> * kWidth<V>);
       transpose(square);
       unrolled<kWidth<V>>([&](int i) NORMOPS_BODY { store(batch + i * length + step, square[i]); });
     }

@@ -206,8 +206,8 @@ NORMOPS_INLINE void store_run(T* to, const std::array<VectorFor<T>, kCount>& val
       [&](int i) NORMOPS_BODY { store_or_stream(to + i * kLanes, narrow<T>(values[i]), streams); });
 }
 
-// The values are __builtin_prefetch's localities. What a loop is about to read itself is best
-// fetched into L1, by up to 20%. For a result in main memory, that took up to 40% longer.
+// The values are __builtin_prefetch's localities. A loop that waits for memory does best to fetch
+// its own operands into L1: from L3, fetching into L2 took up to 30% longer, and longer than none.
 enum class Cache : uint8_t { L1 = 3, L2 = 2 };
 
 // The elements may lie past the end of the buffer: a prefetch never faults.

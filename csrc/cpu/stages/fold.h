@@ -204,7 +204,7 @@ __attribute__((noinline)) void fold_columns(const Tile& tile, const How how, Sta
         const auto turn = static_cast<size_t>(column) / kWidth<V> % kStripsPerLine;
         unrolled<kBandRows / kStripsPerLine>([&](int i) NORMOPS_BODY {
           const int64_t row = kBandRows + i * kStripsPerLine + turn;
-          band.template fetch<Cache::L2>(row * source_stride + column, row * grad_stride + column,
+          band.template fetch<Cache::L1>(row * source_stride + column, row * grad_stride + column,
                                          1);
         });
         constexpr std::integral_constant<int, kBandRows / 2> kHalf;

@@ -6,22 +6,24 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
-// How many elements ahead a loop prefetches what it will itself read or write. On a Zen 3, twice
-// this crowds the L1 cache and costs up to 15%, and half loses up to 10% in main memory.
-inline constexpr int64_t kNearElements = NORMOPS_VECTOR_BYTES == 64 ? 2048 : 1024;
+// How far ahead a loop prefetches what it will itself read or write. Twice this crowds the L1 cache
+// and costs up to 15%, and half loses up to 10% in main memory.
+inline constexpr int64_t kNearBytes = 4096;
+template <class T>
+inline constexpr int64_t kNearElements = kNearBytes / sizeof(T);
 
 // Of a tile's runs of adjacent elements: its rows, whether or not they are strands.
 inline int64_t run_length(const Tile& tile) {
   return tile.is_rows ? tile.shape.reduced : tile.shape.inner;
 }
 
-// From an element of the view to one that is reached about kNearElements later.
+// From an element of the view to one that is reached about kNearBytes later.
 inline int64_t near_distance(const Tile& tile, const View& view) {
   const int64_t length = run_length(tile);
   const int64_t stride = tile.is_rows ? view.outer_stride : view.reduced_stride;
-  const bool is_one_run =
-      stride == length || stride == 0 || (tile.is_rows && length > kNearElements);
-  return is_one_run ? kNearElements : divide_up(kNearElements, length) * stride;
+  const int64_t near = view.data != nullptr ? kNearBytes / view.element_bytes : 0;
+  const bool is_one_run = stride == length || stride == 0 || (tile.is_rows && length > near);
+  return is_one_run ? near : divide_up(near, length) * stride;
 }
 
 // In the source, for a tile of rows.

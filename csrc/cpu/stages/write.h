@@ -102,8 +102,8 @@ __attribute__((noinline)) void write_tile(const Tile tile, const Formula formula
     // A streamed result must not be fetched, and GCC would move a prefetch out of a branch.
     const auto* fetched = tile.streams ? reinterpret_cast<const Result*>(in.source) : result;
     const auto fetch = [&](int64_t next, int64_t count) NORMOPS_BODY {
-      in.template fetch<Cache::L2>(next + source_ahead, next + grad_ahead, count);
-      prefetch<Cache::L2>(fetched, next + result_ahead, count);
+      in.template fetch<Cache::L1>(next + source_ahead, next + grad_ahead, count);
+      prefetch<Cache::L1>(fetched, next + result_ahead, count);
     };
     write_run<in_any_order.value>(in, result, length, storing, fetch, value);
   };
