@@ -10,7 +10,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import assert_same_bits, assert_within, with_gradients
+from processes import ROOT
 from support import ops
+from torch.utils import cpp_extension
 
 from torch_normops import random
 from torch_normops._check import accuracy, reference
@@ -29,6 +31,13 @@ TILINGS = {
     "long columns": ((1, 33, 64), 1),
     "wide columns": ((1, 33, 16), 2),
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def reused_memory(tmp_path_factory):
+    """No two tests have the same result, so what one leaves behind cannot pass for another's."""
+    source, directory = ROOT / "tests/pools/huge.cpp", tmp_path_factory.mktemp("pool")
+    cpp_extension.load("pool", str(source), build_directory=str(directory), is_python_module=False)
 
 
 class Tiled:

@@ -37,7 +37,7 @@ $(OUT)/library.so: $(OPERATORS)
 
 # For the builds that are sanitized.
 TENSOR_POOL := $(OUT)/tensor_pool.o
-$(TENSOR_POOL): tests/sanitized/tensor_pool.cpp tests/variants.mk
+$(TENSOR_POOL): tests/pools/guarded.cpp tests/pools/pool.h tests/variants.mk
 	@mkdir -p $(@D)
 	@$(CXX) $(CPU_FLAGS) $(SANITIZE) -std=c++20 -O1 -c $< -o $@
 
