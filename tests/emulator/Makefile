@@ -7,6 +7,10 @@ include tests/variants.mk
 # $(HERE) comes first, so that its files in cuda/ are the ones found.
 FLAGS := $(COMMON_FLAGS) -O1 -g1 -fno-strict-aliasing -Wno-unknown-pragmas -I$(HERE) -Icsrc \
 	-isystem $(shell .ci/cuda-include)
+# With the sanitizers' checks, inlining everything takes three times as long to compile as inlining
+# the small functions, and runs slower.
+FLAGS += -DNORMOPS_BODY= -finline-small-functions -fpartial-inlining -fipa-sra
+FLAGS += $(if $(filter avx%,$(WIDEST_SET)),-mfma)
 LINK_FLAGS := $(SANITIZE) -lboost_context
 
 objects = $(patsubst %,$(OUT)/%.o,$(1))
