@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -57,7 +58,13 @@ def dtype(request):
     return request.param
 
 
+def pytest_collection(session):
+    """By default, the garbage collector spends a tenth of the time on PyTorch's many objects."""
+    gc.set_threshold(50_000)
+
+
 def pytest_collection_finish(session):
+    gc.freeze()
     if any(item.get_closest_marker("models") for item in session.items):
         torchscript.restore_decorators()
 

@@ -1,5 +1,6 @@
 """DTensor, DDP and FSDP2, on real processes that talk through gloo on the loopback interface."""
 
+import gc
 import math
 import multiprocessing
 import os
@@ -54,6 +55,8 @@ PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.testing
 
 
 def run_rank(rank, shape, store, check):
+    gc.freeze()  # or a collection would copy every page that the rank was forked with
+    gc.set_threshold(50_000)
     import distributed_checks
     import split_class_checks
     import split_line_checks
