@@ -38,8 +38,8 @@ if platform.machine() == "x86_64" and os.environ.get("NORMOPS_PORTABLE") != "1":
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
     INSTRUCTION_SETS["avx512"] += INSTRUCTION_SETS["avx2"]
 
-# As system headers, torch's are exempt from our warnings.
-FLAGS = [f"-isystem{path}" for path in cpp_extension.include_paths()]
+# As system headers, torch's are exempt from our warnings. Real paths let ccache look past links.
+FLAGS = [f"-isystem{Path(path).resolve()}" for path in cpp_extension.include_paths()]
 FLAGS += ["-g0", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wno-psabi"]
 if os.environ.get("NORMOPS_WERROR") == "1":
     FLAGS.append("-Werror")

@@ -16,6 +16,7 @@ import torch_normops
 
 pytestmark = pytest.mark.install
 TORCH = metadata.version("torch").partition("+")[0]
+UNTIMED_SELF_CHECK = "from torch_normops.__main__ import main; exit(main(seconds_per_row=0))"
 
 
 def with_dependencies(names):
@@ -63,7 +64,7 @@ class Environment:
         printed = python("-c", f"{example}\nprint(torch_normops.__file__)")
         assert "1 switched (1 fused)" in printed
         assert printed.splitlines()[-1].startswith(str(self.packages))
-        assert "Every result agrees" in python("-m", "torch_normops")
+        assert "Every result agrees" in python("-c", UNTIMED_SELF_CHECK)
 
         (installed,) = metadata.distributions(name="torch_normops", path=[str(self.packages)])
         assert installed.version.startswith(f"{torch_normops.__version__}+torch{TORCH}.")
