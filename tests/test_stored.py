@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchscript
+from foreign_norms import PlainRMSNorm
 from support import wave
 from switching import calls, ours
 from torch import nn
@@ -22,7 +23,9 @@ import torch_normops
 from torch_normops import functional
 
 DATA = Path(__file__).parent / "data"
-RELEASES = pytest.mark.parametrize("release", sorted(DATA.glob("release_*")), ids=lambda p: p.name)
+FOLDERS = sorted(DATA.glob("release_*"))
+RELEASES = pytest.mark.parametrize("release", FOLDERS, ids=lambda path: path.name)
+FROM_0_2 = pytest.mark.parametrize("release", FOLDERS[1:], ids=lambda path: path.name)
 X, WEIGHT, BIAS = wave(2, 4, 3, 5), 1 + wave(4), wave(5)[1:]
 
 
@@ -62,6 +65,26 @@ class WithExtrema(nn.Module):
     def forward(self, x):
         both = functional.minmax(x, 2)
         return self.layers(x), *extrema(functional, x), *(both[i] for i in range(4))
+
+
+def norms(layers):
+    """Those of `torch.nn` or of ours, and another library's."""
+    model = nn.Sequential(
+        layers.LayerNorm(5), layers.InstanceNorm2d(4), layers.RMSNorm(5), PlainRMSNorm(5)
+    )
+    for parameter in model.parameters():
+        parameter.data = 1 + wave(5)
+    return model
+
+
+def patched_norms():
+    torch_normops.patch(model := norms(nn))
+    return model
+
+
+def every_drop_in():
+    """FX graphs name them by module path, as pickle does."""
+    return {name: getattr(functional, name) for name in functional.__all__}
 
 
 def formula(normalizes):
@@ -117,6 +140,28 @@ def test_a_pickled_patched_model_and_its_graph(release, name):
     assert_runs(unpickled(release / f"{name}.pickle"), formula(normalizes=False), PATCHED_KERNELS)
 
 
+@FROM_0_2
+@pytest.mark.parametrize("name", ["norms", "patched_norms"])
+def test_pickled_norms(release, name):
+    expected = norms(nn).double()(X.double()).float()
+    kernels = {"layer_norm", "instance_norm", "rms_norm"}
+    assert_runs(unpickled(release / f"{name}.pickle"), expected, kernels)
+
+
+@FROM_0_2
+def test_a_pickled_loss(release):
+    target = torch.arange(30).view(2, 3, 5) % 4
+    expected = F.cross_entropy(X.double(), target, WEIGHT.double(), ignore_index=1)
+    assert_close(unpickled(release / "loss.pickle")(X, target), expected.float())
+
+
+@FROM_0_2
+def test_every_drop_in_is_found_under_its_stored_name(release):
+    stored = unpickled(release / "drop_ins.pickle")
+    assert stored
+    assert stored.items() <= every_drop_in().items()
+
+
 @RELEASES
 def test_no_file_holds_a_source_path(release):
     for path in release.iterdir():
@@ -134,6 +179,10 @@ def record(folder):
         "drop_ins_graph": torch.fx.symbolic_trace(WithExtrema()),
         "patched_model": patched_model(),
         "patched_graph": torch.fx.symbolic_trace(patched_model()),
+        "norms": norms(torch_normops.nn),
+        "patched_norms": patched_norms(),
+        "loss": torch_normops.nn.CrossEntropyLoss(WEIGHT, ignore_index=1),
+        "drop_ins": every_drop_in(),
     }
     for name, model in pickled.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(model, protocol=4))
