@@ -13,12 +13,13 @@ from torch_normops._check import accuracy, reference
 def assert_within(actual, exact, bound):
     assert actual.shape == exact.shape
     actual, exact = actual.detach(), exact.detach()
-    if accuracy.share_of_bound(actual, exact, bound) <= 1:
+    is_near = (actual.double() - exact).abs() <= bound
+    if is_near.all():
         return
     # Infinity is also the rounding of any number within the bound that the dtype cannot hold.
     overflows = actual.isinf() & (actual.sign() * exact + bound >= torch.finfo(actual.dtype).max)
     same = (actual == exact.to(actual.dtype)) | (actual.isnan() & exact.isnan())
-    wrong = ~(same | overflows | ((actual.double() - exact).abs() <= bound))
+    wrong = ~(same | overflows | is_near)
     if wrong.any():
         at = tuple(wrong.nonzero()[0].tolist())
         allowed = torch.as_tensor(bound).expand(exact.shape)[at]

@@ -4,7 +4,7 @@ import gc
 import pytest
 import torch
 import torchscript
-from support import DTYPES, HAS_GPU, ops
+from support import DTYPES, HAS_GPU, ops, seed_devices
 
 import torch_normops
 
@@ -25,7 +25,7 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def seeded_and_strict(request):
     """No test can pass on stock PyTorch's result, unless it asks for the fallback."""
-    torch.manual_seed(0)
+    seed_devices(0)
     if request.node.get_closest_marker("fallback"):
         yield
     else:

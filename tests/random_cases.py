@@ -16,7 +16,7 @@ from dataclasses import dataclass, fields
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings, strategies
 from hypothesis.internal.conjecture import providers
-from support import DTYPES, NAN_BITS, exponent_range, ops, special_value
+from support import DTYPES, NAN_BITS, exponent_range, ops, seed_devices, special_value
 
 CASES = int(os.environ.get("NORMOPS_TEST_CASES", "1500"))
 SHRINKS = os.environ.get("NORMOPS_TEST_SHRINK") != "0"
@@ -109,7 +109,7 @@ class Recipe(Terse):
     layout: Layout = Layout()
 
     def build(self):
-        torch.manual_seed(self.seed)
+        seed_devices(self.seed)
         half = self.exponent // 2  # 2^1024 is no float
         values = PATTERNS[self.pattern](self.shape) * 2.0**half * 2.0 ** (self.exponent - half)
         info = torch.finfo(self.dtype)

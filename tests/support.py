@@ -92,6 +92,13 @@ def special_value(name, dtype):
     return torch.tensor(ends[name] if name in ends else float(name), dtype=dtype)
 
 
+def seed_devices(seed):
+    """`torch.manual_seed` also formats a traceback for each absent device, which takes 1 ms."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(seed)
+
+
 def shape_id(shape):
     return "x".join(map(str, shape))
 

@@ -51,7 +51,10 @@ CASES = {
     "fsdp2": [(2,), (2, 2)],
 }
 # Imported once, by the process that the ranks are forked from.
-PRELOADED = ["pytest", "torch._dynamo", "torch.distributed.fsdp", "torch.testing._comparison"]
+PRELOADED = [
+    *("pytest", "torch._dynamo", "torch._inductor.compile_fx", "torch.distributed.fsdp"),
+    *("torch.distributed.tensor.parallel", "torch.testing._comparison"),
+]
 
 
 def run_rank(rank, shape, store, check):
