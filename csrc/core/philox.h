@@ -52,6 +52,9 @@ NORMOPS_INLINE PhiloxBlock<Wide> after_rounds(PhiloxBlock<Wide> block, uint64_t 
     const uint32_t now = static_cast<uint32_t>(word) + round * increment;
     return uint64_t{now} << 32 | (now + increment);
   };
+#ifndef __CUDACC__  // nvcc unrolls it unasked
+#pragma GCC unroll 5
+#endif
   for (uint32_t round = kBegin; round < kEnd; round += 2) {
     take_round(keys_from(round, key, 0x9E3779B9U), keys_from(round, key >> 32, 0xBB67AE85U));
     take_round(0, 0);

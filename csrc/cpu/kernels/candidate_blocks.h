@@ -51,9 +51,9 @@ class CandidateBlocks {
   // The greatest magnitude among each group's candidates.
   NORMOPS_INLINE V farthest(int vector) const {
     V result = magnitude(drawn_[vector].value[0]);
-    for (int i = 1; i < kGroupSize; ++i) {
-      result = larger(result, magnitude(drawn_[vector].value[i]));
-    }
+    unrolled<kGroupSize - 1>([&](int i) NORMOPS_BODY {
+      result = larger(result, magnitude(drawn_[vector].value[i + 1]));
+    });
     return result;
   }
 
