@@ -16,7 +16,7 @@ import torch_normops
 
 pytestmark = pytest.mark.install
 TORCH = metadata.version("torch").partition("+")[0]
-UNTIMED_SELF_CHECK = "from torch_normops.__main__ import main; exit(main(seconds_per_row=0))"
+UNTIMED = "-c", "from torch_normops.__main__ import main; exit(main(seconds_per_row=0))"
 
 
 def with_dependencies(names):
@@ -57,14 +57,14 @@ class Environment:
         options = "--no-cache-dir", "--no-build-isolation", "--no-deps", f"--prefix={self.prefix}"
         self.run(sys.executable, "-m", "pip", "install", "--ignore-installed", *options, source)
 
-    def check(self):
+    def check(self, self_check=UNTIMED):
         """With no compiler, nor any other program, on the path."""
         python = partial(self.run, self.python, PATH=self.python.parent)
         example = examples_of(ROOT / "README.md")[0]
         printed = python("-c", f"{example}\nprint(torch_normops.__file__)")
         assert "1 switched (1 fused)" in printed
         assert printed.splitlines()[-1].startswith(str(self.packages))
-        assert "Every result agrees" in python("-c", UNTIMED_SELF_CHECK)
+        assert "Every result agrees" in python(*self_check)
 
         (installed,) = metadata.distributions(name="torch_normops", path=[str(self.packages)])
         assert installed.version.startswith(f"{torch_normops.__version__}+torch{TORCH}.")
@@ -95,7 +95,7 @@ def test_wheel(source, clean):
     (wheel,) = clean.directory.glob("*.whl")
     assert "-manylinux_2_" in wheel.name
     clean.install("--no-index", wheel)
-    clean.check()
+    clean.check(self_check=("-m", "torch_normops"))
     libraries = list(clean.packages.glob("torch_normops*/**/*.so*"))
     assert len(libraries) == 2
     for library in libraries:

@@ -34,10 +34,17 @@ TILINGS = {
 
 
 @pytest.fixture(scope="module", autouse=True)
-def reused_memory(tmp_path_factory):
-    """No two tests have the same result, so what one leaves behind cannot pass for another's."""
+def reused_memory(request, tmp_path_factory):
+    if not any(item.get_closest_marker("on_cpu") for item in request.session.items):
+        return
     source, directory = ROOT / "tests/pools/huge.cpp", tmp_path_factory.mktemp("pool")
-    cpp_extension.load("pool", str(source), build_directory=str(directory), is_python_module=False)
+    cpp_extension.load(
+        "pool",
+        str(source),
+        extra_cflags=["-std=c++20"],
+        build_directory=str(directory),
+        is_python_module=False,
+    )
 
 
 class Tiled:

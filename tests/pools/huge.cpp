@@ -1,6 +1,10 @@
-// Keeps tensors of gigabytes for reuse, since clearing fresh pages for them took two thirds of
+// Keeps tensors of gigabytes for reuse, since their page faults took two thirds of
 // their tests' time. It never holds more of them than were in use at once.
 #include <c10/core/impl/alloc_cpu.h>
+
+#include <algorithm>
+#include <cstring>
+#include <thread>
 
 #include "pool.h"
 
@@ -13,6 +17,16 @@ class HugePool final : public Pool {
  protected:
   size_t capacity_for(size_t bytes) const override {
     return bytes < kStepBytes ? 0 : (bytes + kStepBytes - 1) / kStepBytes * kStepBytes;
+  }
+
+  void prepare(void* data, size_t bytes) const override {
+    std::vector<std::jthread> threads;
+    for (size_t first = 0; first < bytes; first += kStepBytes) {
+      threads.emplace_back([=] {
+        std::memset(static_cast<char*>(data) + first, kUnwritten,
+                    std::min(kStepBytes, bytes - first));
+      });
+    }
   }
 
   void* create(size_t capacity) override {

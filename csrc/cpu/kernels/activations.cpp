@@ -26,7 +26,7 @@ void write_gradient(const Compute<T>* z, const void* grad, void* to, int64_t cou
   const auto fetch = [&](int64_t next, int64_t elements) NORMOPS_BODY {
     prefetch<Cache::L1>(upcoming.data, next * upcoming.element_bytes, elements * sizeof(T));
     prefetch<Cache::L1>(in.grad, next + kNearElements<T>, elements);
-    prefetch<Cache::L2>(result, next + kNearElements<T>, elements);
+    prefetch<Cache::L2>(result, next + kNearElements<Compute<T>>, elements);
   };
   write_run</*kInAnyOrder=*/false>(
       in, result, count, storing, fetch,

@@ -206,8 +206,8 @@ NORMOPS_INLINE void store_run(T* to, const std::array<VectorFor<T>, kCount>& val
       [&](int i) NORMOPS_BODY { store_or_stream(to + i * kLanes, narrow<T>(values[i]), streams); });
 }
 
-// The values are __builtin_prefetch's localities. A loop that waits for memory does best to fetch
-// its own operands into L1: from L3, fetching into L2 took up to 30% longer, and longer than none.
+// The values are __builtin_prefetch's localities. On a Zen 5, the folds and writes took up to 30%
+// longer to fetch from L3 into L2 than into L1. Residual sums and activations gained nothing by L1.
 enum class Cache : uint8_t { L1 = 3, L2 = 2 };
 
 // The elements may lie past the end of the buffer: a prefetch never faults.

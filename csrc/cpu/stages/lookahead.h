@@ -6,8 +6,8 @@
 
 namespace normops::cpu::NORMOPS_ISA {
 
-// How far ahead a loop prefetches what it will itself read or write. Twice this crowds the L1 cache
-// and costs up to 15%, and half loses up to 10% in main memory.
+// How far ahead a loop prefetches what it will itself read or write. In float32 on a Zen 3 or 5,
+// twice this crowds the L1 cache and costs up to 15%, and half loses up to 10% in main memory.
 inline constexpr int64_t kNearBytes = 4096;
 template <class T>
 inline constexpr int64_t kNearElements = kNearBytes / sizeof(T);
