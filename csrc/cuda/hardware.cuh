@@ -6,6 +6,7 @@
 #include <cuda_pipeline_primitives.h>
 
 #include <cassert>
+#include <cstdint>
 
 #define NORMOPS_UNROLL _Pragma("unroll")
 
@@ -28,6 +29,16 @@ __device__ __forceinline__ int opaque(int value) {
   if (!(condition)) {                                      \
     __assert_fail(message, __FILE__, __LINE__, "normops"); \
   }
+
+// Several words in one call, so that the emulation need not change threads for each.
+template <int kCount>
+__device__ __forceinline__ void shuffle_xor(unsigned mask, uint32_t (&words)[kCount],
+                                            int distance) {
+  NORMOPS_UNROLL
+  for (uint32_t& word : words) {
+    word = __shfl_xor_sync(mask, word, distance);
+  }
+}
 
 // The accesses to global memory that the emulation counts.
 __device__ __forceinline__ uint4 load_quad(const uint4* from) { return *from; }

@@ -38,9 +38,14 @@ struct Exchange {
     if (!has("missing_barrier") && (!has("divergent_barrier") || thread < kWarp)) {
       __syncthreads();
     }
-    const uint32_t other = shared[thread ^ kWarp];
-    if (!has("exited_lane") || thread != 7) {
-      output[thread] = __shfl_xor_sync(has("short_mask") ? 0xFFFFU : kWholeWarp, other, 1);
+    uint32_t other[] = {shared[thread ^ kWarp]};
+    if (has("unequal_shuffles") && thread == 7) {
+      output[thread] = from_lane_at(uint64_t{other[0]}, 1);
+    } else if (has("unequal_shuffles")) {
+      output[thread] = from_lane_at(other[0], 1);
+    } else if (!has("exited_lane") || thread != 7) {
+      shuffle_xor(has("short_mask") ? 0xFFFFU : kWholeWarp, other, 1);
+      output[thread] = other[0];
     }
   }
 };

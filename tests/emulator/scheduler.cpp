@@ -38,7 +38,9 @@ struct Thread {
   int line;
   unsigned mask;
   int source_lane;
-  uint32_t offered, received;
+  uint32_t* words;  // which a shuffle replaces
+  int word_count;
+  bool vote, outcome;
   std::vector<Copy> copies;
   bool may_write, has_announced, knows_cluster_runs;
 };
@@ -48,6 +50,8 @@ Thread cluster_threads[kMostClusterBlocks][kMostThreads];
 std::vector<std::vector<unsigned char>> shared_by_rank;
 Thread* threads;  // of the running block
 Thread* current;
+// The lanes of the running warp that have yet to take their turn, with the next one last.
+std::vector<Thread*> in_line;
 const std::function<void()>* kernel_body;
 context::fcontext_t scheduler;
 
@@ -56,14 +60,13 @@ context::fcontext_t scheduler;
   std::abort();
 }
 
+const bool is_reversed = [] {
+  const char* order = std::getenv("NORMOPS_EMULATOR_ORDER");
+  return order != nullptr && std::string(order) == "reverse";
+}();
+
 // The i-th of `count` things to run.
-int64_t in_order(int64_t i, int64_t count) {
-  static const bool reversed = [] {
-    const char* order = std::getenv("NORMOPS_EMULATOR_ORDER");
-    return order != nullptr && std::string(order) == "reverse";
-  }();
-  return reversed ? count - 1 - i : i;
-}
+int64_t in_order(int64_t i, int64_t count) { return is_reversed ? count - 1 - i : i; }
 
 // With the file of the test that is running.
 void record(std::string event) {
@@ -77,19 +80,37 @@ void record(std::string event) {
   }
 }
 
-// Returns what the scheduler hands back. AddressSanitizer is not told of the change of stack: that
-// takes longer than the change, and only an unwinding needs it, which no kernel does.
-uint32_t suspend(Status status, int line, uint32_t offered = 0) {
+// A fiber learns where another has stopped only as it takes over from it.
+void take_over(context::transfer_t from) {
+  *static_cast<context::fcontext_t*>(from.data) = from.fctx;
+}
+
+// To the next lane in line, or after the last to the scheduler. AddressSanitizer is not told of the
+// change of stack: that takes longer than the change, and only an unwinding needs it, which no
+// kernel does.
+void hand_on(context::fcontext_t& own) {
+  context::fcontext_t next = scheduler;
+  if (!in_line.empty()) {
+    current = in_line.back();
+    in_line.pop_back();
+    builtins.thread.x = static_cast<unsigned>(current - threads);
+    next = current->context;
+  }
+  take_over(context::jump_fcontext(next, static_cast<void*>(&own)));
+}
+
+// Returns whether all that waited here voted for it.
+bool suspend(Status status, int line, bool vote = false) {
   current->status = status;
   current->line = line;
-  current->offered = offered;
-  scheduler = context::jump_fcontext(scheduler, nullptr).fctx;
-  return current->received;
+  current->vote = vote;
+  hand_on(current->context);
+  return current->outcome;
 }
 
 // A fiber is made once, and serves the same thread number in every block.
 [[noreturn]] void thread_main(context::transfer_t from) {
-  scheduler = from.fctx;
+  take_over(from);
   while (true) {
     (*kernel_body)();
     if (!current->copies.empty()) {
@@ -103,36 +124,44 @@ uint32_t suspend(Status status, int line, uint32_t offered = 0) {
   }
 }
 
-void resume(Thread& thread) {
+void line_up(Thread& thread) {
   if (thread.context == nullptr) {
     void* top = boost::context::protected_fixedsize_stack(kStackBytes).allocate().sp;
     thread.context = context::make_fcontext(top, kStackBytes, thread_main);
   }
-  current = &thread;
-  builtins.thread.x = static_cast<unsigned>(&thread - threads);
-  thread.context = context::jump_fcontext(thread.context, nullptr).fctx;
+  in_line.push_back(&thread);
 }
 
 bool names(unsigned mask, int lane) { return (mask >> lane & 1U) != 0; }
 
+// Volatile, or it would become a call of the sanitizer's slow memcpy.
+void copy_words(volatile uint32_t* to, const uint32_t* from, int count) {
+  for (int i = 0; i < count; ++i) {
+    to[i] = from[i];
+  }
+}
+
 // Completes the shuffle or vote at which `waiting` stands. Every lane has stopped by now, so one
 // that the mask names must stand there too.
 void complete(Thread* warp, int lanes, const Thread& waiting) {
-  const Status status = waiting.status;
-  uint32_t all = 1;
+  bool all = true;
+  uint32_t offered[kWarp][kMostShuffledWords];
   for (int lane = 0; lane < kWarp; ++lane) {
     if (names(waiting.mask, lane)) {
-      if (lane >= lanes || warp[lane].status != waiting.status || warp[lane].line != waiting.line ||
-          warp[lane].mask != waiting.mask) {
+      const Thread& thread = warp[lane];
+      if (lane >= lanes || thread.status != waiting.status || thread.line != waiting.line ||
+          thread.mask != waiting.mask || thread.word_count != waiting.word_count) {
         fail("a shuffle's mask names a lane that does not take part", waiting.line);
       }
-      all &= warp[lane].offered;
+      all = all && thread.vote;
+      copy_words(offered[lane], thread.words, thread.word_count);
     }
   }
   for (int lane = 0; lane < lanes; ++lane) {
     if (names(waiting.mask, lane)) {
       Thread& thread = warp[lane];
-      thread.received = status == Status::AtVote ? all : warp[thread.source_lane].offered;
+      thread.outcome = all;
+      copy_words(thread.words, offered[thread.source_lane], thread.word_count);
       thread.status = Status::Ready;
     }
   }
@@ -140,11 +169,12 @@ void complete(Thread* warp, int lanes, const Thread& waiting) {
 
 void run_warp(Thread* warp, int lanes) {
   for (bool progress = true; progress;) {
-    for (int i = 0; i < lanes; ++i) {
+    for (int i = lanes - 1; i >= 0; --i) {
       if (Thread& thread = warp[in_order(i, lanes)]; thread.status == Status::Ready) {
-        resume(thread);
+        line_up(thread);
       }
     }
+    hand_on(scheduler);
     progress = false;
     for (int lane = 0; lane < lanes; ++lane) {
       if (warp[lane].status == Status::AtShuffle || warp[lane].status == Status::AtVote) {
@@ -158,23 +188,23 @@ void run_warp(Thread* warp, int lanes) {
 // Until it ends, or waits for its cluster.
 void run_block(int size) {
   const int64_t warps = normops::divide_up(size, kWarp);
-  uint32_t all = 1;
+  bool all = true;
   do {
     for (int i = 0; i < size; ++i) {
       threads[i].status = Status::Ready;
-      threads[i].received = all;
+      threads[i].outcome = all;
     }
     for (int i = 0; i < warps; ++i) {
       const int first = static_cast<int>(in_order(i, warps)) * kWarp;
       run_warp(threads + first, std::min(kWarp, size - first));
     }
-    all = 1;
+    all = true;
     for (int i = 0; i < size; ++i) {
       if (threads[i].status != threads[0].status || threads[i].line != threads[0].line) {
         fail("a barrier is not reached by every thread",
              std::max(threads[i].line, threads[0].line));
       }
-      all &= threads[i].offered;
+      all = all && threads[i].vote;
     }
   } while (threads[0].status == Status::AtBarrier);
 }
@@ -206,29 +236,29 @@ void run_cluster(int64_t first_block, const normops::cuda::Grid& grid, bool foll
   } while (threads[0].status == Status::AtClusterBarrier);
 }
 
-uint32_t wait_for_warp(Status status, unsigned mask, uint32_t value, int source_lane, int line) {
+void name_lanes(unsigned mask, uint32_t* words, int count, int source_lane, int line) {
   if (!names(mask, builtins.thread.x % kWarp) || !names(mask, source_lane)) {
     fail("a shuffle's mask leaves out the lane itself, or its source", line);
   }
   current->mask = mask;
+  current->words = words;
+  current->word_count = count;
   current->source_lane = source_lane;
-  return suspend(status, line, value);
 }
 
 }  // namespace
 
-uint32_t shuffle(unsigned mask, uint32_t value, int source_lane, int line) {
-  return wait_for_warp(Status::AtShuffle, mask, value, source_lane, line);
+void shuffle(unsigned mask, uint32_t* words, int count, int source_lane, int line) {
+  name_lanes(mask, words, count, source_lane, line);
+  suspend(Status::AtShuffle, line);
 }
 
 bool warp_all(unsigned mask, bool condition, int line) {
-  return wait_for_warp(Status::AtVote, mask, condition ? 1 : 0, builtins.thread.x % kWarp, line) !=
-         0;
+  name_lanes(mask, nullptr, 0, builtins.thread.x % kWarp, line);
+  return suspend(Status::AtVote, line, condition);
 }
 
-bool block_all(bool condition, int line) {
-  return suspend(Status::AtBarrier, line, condition ? 1 : 0) != 0;
-}
+bool block_all(bool condition, int line) { return suspend(Status::AtBarrier, line, condition); }
 
 void announce_to_cluster() {
   if (std::exchange(current->has_announced, true)) {

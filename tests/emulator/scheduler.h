@@ -34,8 +34,10 @@ struct Traffic {
 };
 extern Traffic traffic;
 
+inline constexpr int kMostShuffledWords = 16;
+
 // Each waits for the other threads that it involves, which must all come from the same `line`.
-uint32_t shuffle(unsigned mask, uint32_t value, int source_lane, int line);
+void shuffle(unsigned mask, uint32_t* words, int count, int source_lane, int line);
 bool warp_all(unsigned mask, bool condition, int line);
 bool block_all(bool condition, int line);
 

@@ -33,6 +33,7 @@ def test_a_correct_kernel_passes(kernel, order):
         ("shared_overrun", "heap-buffer-overflow"),
         ("short_mask", "mask leaves out the lane"),
         ("exited_lane", "mask names a lane that does not take part"),
+        ("unequal_shuffles", "mask names a lane that does not take part"),
         ("launch_bounds", "exceeds the kernel's launch bounds"),
         ("too_much_shared", "more than 48 KB"),
         ("huge_grid", "grid is empty or too large"),

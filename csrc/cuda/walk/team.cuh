@@ -15,10 +15,7 @@ NORMOPS_KERNEL_CODE State from_lane_at(State state, int distance) {
     uint32_t word[sizeof(State) / 4];
   };
   auto other = reinterpret<Words>(state);
-  NORMOPS_UNROLL
-  for (uint32_t& word : other.word) {
-    word = __shfl_xor_sync(kWholeWarp, word, distance);
-  }
+  shuffle_xor(kWholeWarp, other.word, distance);
   return reinterpret<State>(other);
 }
 

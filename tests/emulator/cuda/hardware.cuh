@@ -38,12 +38,14 @@ inline int __syncthreads_and(bool condition, int line = __builtin_LINE()) {
 inline bool __all_sync(unsigned mask, bool condition, int line = __builtin_LINE()) {
   return emulator::warp_all(mask, condition, line);
 }
-
-inline uint32_t __shfl_xor_sync(unsigned mask, uint32_t value, int distance,
-                                int line = __builtin_LINE()) {
-  return emulator::shuffle(mask, value, static_cast<int>(threadIdx.x % kWarp) ^ distance, line);
-}
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+
+template <int kCount>
+void shuffle_xor(unsigned mask, uint32_t (&words)[kCount], int distance,
+                 int line = __builtin_LINE()) {
+  static_assert(kCount <= emulator::kMostShuffledWords);
+  emulator::shuffle(mask, words, kCount, static_cast<int>(threadIdx.x % kWarp) ^ distance, line);
+}
 
 inline unsigned char* shared_memory() { return emulator::builtins.shared; }
 
