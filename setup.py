@@ -45,6 +45,8 @@ if os.environ.get("NORMOPS_WERROR") == "1":
     FLAGS.append("-Werror")
 # Results must not depend on where the compiler chooses to fuse a multiply and an add.
 KERNEL_FLAGS = ["-O2", "-ffp-contract=off", "-fno-math-errno"]
+# The kernels include nothing of torch's, and C++20's headers take twice as long to read.
+KERNEL_FLAGS.append("-std=c++17")
 OPERATOR_FLAGS = ["-O2", "-ftree-vectorize"]
 if COMPILER == "gcc" and sys.platform == "linux":
     # torch's OpenMP runtime is GCC's, and lacks the symbols that Clang would call.

@@ -11,7 +11,11 @@
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #endif
+#ifdef __AVX2__
 #include <immintrin.h>
+#else
+#include <emmintrin.h>  // which takes a tenth as long to read
+#endif
 #pragma GCC diagnostic pop
 #endif
 

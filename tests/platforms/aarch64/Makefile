@@ -11,7 +11,7 @@ KERNEL_CXX := $(ARM_GCC)
 # As in setup.py, and in the flags that Python and torch add to it.
 ARM_FLAGS := -std=c++20 -O2 -DNDEBUG -fwrapv -fPIC -fvisibility=hidden -Icsrc -Wno-psabi $(WARNINGS)
 ENGINE_FLAGS := $(ARM_FLAGS) -ftree-vectorize -fopenmp -Wno-maybe-uninitialized
-KERNEL_FLAGS := $(ARM_FLAGS) -DNORMOPS_ISA=baseline -ffp-contract=off -fno-math-errno \
+KERNEL_FLAGS := $(ARM_FLAGS) -std=c++17 -DNORMOPS_ISA=baseline -ffp-contract=off -fno-math-errno \
 	$(if $(findstring clang,$(KERNEL_CXX)),,-fschedule-insns -fsched-pressure -falign-loops=64)
 # The server names the cross compiler's libraries by their paths, so QEMU needs no option for them.
 ARM_LOADER := $(realpath $(shell $(ARM_GCC) -print-file-name=ld-linux-aarch64.so.1))
