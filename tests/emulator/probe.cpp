@@ -5,7 +5,9 @@
 //   probe plan      prints the plan for each line of:
 //                   outer reduced inner element_bytes sources skew family_rows cluster_blocks
 //   probe merge     prints the team and the segments for each count of states
+#include <climits>
 #include <iostream>
+#include <new>
 #include <string>
 #include <vector>
 
@@ -113,7 +115,37 @@ struct Swap {
   }
 };
 
+// Has the faults that only the compiler's sanitizers can find, and not every compiler's do.
+struct Undefined {
+  static constexpr int kMostThreads = 1;
+
+  const char* fault;
+  int one;  // which the compiler cannot know
+  int* output;
+
+  bool has(const std::string& name) const { return name == fault; }
+
+  void run() const {
+    const int* read = &one;
+    if (has("undefined_after_scope")) {
+      const int local = one;
+      read = std::launder(&local);  // which hides it from the compiler's warning
+    }
+    const Quad quads[2]{};
+    const int last = has("undefined_index") ? 3 + one : 3;
+    const int sum = *read + (has("undefined_overflow") ? INT_MAX : 0);
+    auto* stored = reinterpret_cast<Quad*>(shared_memory() + (has("undefined_alignment") ? 4 : 0));
+    *stored = quads[0];
+    *output = sum + static_cast<int>(quads[0].word[last]);
+  }
+};
+
 bool computes_correctly(const std::string& fault) {
+  if (fault.find("defined") != std::string::npos) {
+    int result = 0;
+    launch(Undefined{fault.c_str(), 1, &result}, {Regime::Other, 1, 1, 2 * sizeof(Quad)});
+    return result == 1;
+  }
   if (fault.find("cluster") != std::string::npos) {
     uint4 swapped[2]{};
     launch(Swap{fault.c_str(), swapped}, {Regime::Other, 2, 1, sizeof(uint32_t), 2}, Turn::Follows);

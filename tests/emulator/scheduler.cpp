@@ -150,8 +150,11 @@ void complete(Thread* warp, int lanes, const Thread& waiting) {
     if (names(waiting.mask, lane)) {
       const Thread& thread = warp[lane];
       if (lane >= lanes || thread.status != waiting.status || thread.line != waiting.line ||
-          thread.mask != waiting.mask || thread.word_count != waiting.word_count) {
+          thread.mask != waiting.mask) {
         fail("a shuffle's mask names a lane that does not take part", waiting.line);
+      }
+      if (thread.word_count != waiting.word_count) {
+        fail("the lanes of a shuffle exchange values of different sizes", waiting.line);
       }
       all = all && thread.vote;
       copy_words(offered[lane], thread.words, thread.word_count);

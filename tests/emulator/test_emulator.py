@@ -15,7 +15,7 @@ def probe(fault, order):
 
 
 @pytest.mark.parametrize("order", ["forward", "reverse"])
-@pytest.mark.parametrize("kernel", ["none", "copy", "cluster"])
+@pytest.mark.parametrize("kernel", ["none", "copy", "cluster", "defined"])
 def test_a_correct_kernel_passes(kernel, order):
     result = probe(kernel, order)
     assert (result.returncode, result.stderr) == (0, "")
@@ -29,11 +29,15 @@ def test_a_correct_kernel_passes(kernel, order):
         ("unwritten_shared", "wrong result"),
         ("divergent_barrier", "a barrier is not reached by every thread"),
         ("misaligned_load", "misaligned address"),
+        ("undefined_alignment", "misaligned address"),
+        ("undefined_after_scope", "stack-use-after-scope"),
+        ("undefined_index", "out of bounds"),
+        ("undefined_overflow", "signed integer overflow"),
         ("overrun", "heap-buffer-overflow"),
         ("shared_overrun", "heap-buffer-overflow"),
         ("short_mask", "mask leaves out the lane"),
         ("exited_lane", "mask names a lane that does not take part"),
-        ("unequal_shuffles", "mask names a lane that does not take part"),
+        ("unequal_shuffles", "values of different sizes"),
         ("launch_bounds", "exceeds the kernel's launch bounds"),
         ("too_much_shared", "more than 48 KB"),
         ("huge_grid", "grid is empty or too large"),
