@@ -47,3 +47,12 @@ def test_a_stray_read_is_reported(length, then, claimed, report):
     result = attempt(sys.executable, "-c", script, cwd=ROOT / PACKAGE, **sanitizer_variables())
     assert "ERROR: AddressSanitizer" in result.stdout
     assert report in result.stdout
+
+
+@pytest.mark.parametrize("access", ["read", "write"])
+@pytest.mark.parametrize("first", [-1, 0, 29, 36, 37, 99])
+def test_a_vector_is_reported_if_one_byte_of_it_strays(access, first):
+    result = attempt(ROOT / PACKAGE / "probe", access, first, ASAN_OPTIONS="detect_leaks=0")
+    strays = not 0 <= first <= 100 - 64
+    assert (result.returncode != 0) == strays
+    assert (f"{access.upper()} of size 64" in result.stdout) == strays
