@@ -36,9 +36,8 @@ class Environment:
         self.directory, self.prefix = directory, directory / "env"
         venv.create(self.prefix)
         self.python = self.prefix / "bin/python"
-        self.packages = Path(
-            self.run(self.python, "-c", "import site; print(*site.getsitepackages())").strip()
-        )
+        ask = "import sysconfig; print(sysconfig.get_path('platlib'))"
+        self.packages = Path(self.run(self.python, "-c", ask).strip())
         for distribution in with_dependencies(["pip", "torch"]):
             for entry in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
                 if not (self.packages / entry).exists():
@@ -59,7 +58,7 @@ class Environment:
 
     def check(self, self_check=UNTIMED):
         """With no compiler, nor any other program, on the path."""
-        python = partial(self.run, self.python, PATH=self.python.parent)
+        python = partial(self.run, self.python, PATH=self.python.parent, PYTHONPATH="")
         example = examples_of(ROOT / "README.md")[0]
         printed = python("-c", f"{example}\nprint(torch_normops.__file__)")
         assert "1 switched (1 fused)" in printed
