@@ -18,6 +18,7 @@ SEED ?= $(shell date +%s)
 # glibc keeps freed blocks of up to 32 MB, whose page faults took up to a third of the tests' time.
 build tidy test test-%: export MALLOC_MMAP_THRESHOLD_ := 33554432
 build tidy test test-%: export MALLOC_TRIM_THRESHOLD_ := 1073741824
+build test test-%: export PYTHONPATH := $(abspath tests/startup)$(addprefix :,$(PYTHONPATH))
 
 CXX_FILES := $(shell find benchmarks csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 # glibc keeps freed memory, so that the benchmark compares kernels and not page faults.

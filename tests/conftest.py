@@ -59,12 +59,12 @@ def dtype(request):
 
 
 def pytest_collection(session):
-    """By default, the garbage collector spends a tenth of the time on PyTorch's many objects."""
-    gc.set_threshold(50_000)
+    """Also where tests/startup is not on the path, as in the GPU check."""
+    gc.set_threshold(100_000)
 
 
 def pytest_collection_finish(session):
-    gc.freeze()
+    gc.freeze()  # so that no collection goes through PyTorch's many objects again
     if any(item.get_closest_marker("models") for item in session.items):
         torchscript.restore_decorators()
 

@@ -53,13 +53,12 @@ CASES = {
 # Imported once, by the process that the ranks are forked from.
 PRELOADED = [
     *("pytest", "torch._dynamo", "torch._inductor.compile_fx", "torch.distributed.fsdp"),
-    *("torch.distributed.tensor.parallel", "torch.testing._comparison"),
+    *("torch.distributed.tensor.parallel", "torch.testing._comparison", "torch_normops"),
 ]
 
 
 def run_rank(rank, shape, store, check):
     gc.freeze()  # or a collection would copy every page that the rank was forked with
-    gc.set_threshold(50_000)
     import distributed_checks
     import split_class_checks
     import split_line_checks

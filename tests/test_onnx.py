@@ -2,6 +2,8 @@
 
 import copy
 import io
+from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +21,16 @@ import torch_normops
 from torch_normops import functional, patch
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_registry():
+    """Each export would parse all of ONNX Script's functions again, in a third of its time."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    once = staticmethod(cache(ONNXRegistry.from_torchlib))
+    with mock.patch.object(ONNXRegistry, "from_torchlib", once):
+        yield
 
 
 def direct(model, x, **options):
